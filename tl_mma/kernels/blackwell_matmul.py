@@ -6,7 +6,8 @@ from typing import Any
 import tilelang.language as T
 
 from tl_mma import language as tl_mma
-from tl_mma.kernels.matmul_parts import Matmul, MatmulSpec, promote
+from tl_mma.kernels.matmul_parts import Matmul, MatmulSpec
+from tl_mma.kernels.sums import promote
 from tl_mma.runtime import jit
 from tl_mma.schedules import PdlLevel
 from tl_mma.schedules.blackwell_matmul import SLICE_COLUMNS, SUM_STAGES

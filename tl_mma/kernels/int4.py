@@ -5,8 +5,9 @@ from typing import Any
 import tilelang.language as T
 
 from tl_mma import language as tl_mma
-from tl_mma.kernels.matmul_parts import Matmul, Sums, fill, multiply_in_place
+from tl_mma.kernels.matmul_parts import Matmul, fill, multiply_in_place
 from tl_mma.kernels.signature import Place
+from tl_mma.kernels.sums import Sums
 from tl_mma.layouts import as_dtype, int4
 from tl_mma.runtime import jit
 

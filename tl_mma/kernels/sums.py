@@ -1,0 +1,90 @@
+"""The accumulators of a matmul's tile, and the f32 totals that they may be promoted to."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import tilelang.language as T
+
+from tl_mma import language as tl_mma
+from tl_mma.kernels.signature import Place
+
+if TYPE_CHECKING:
+    from tl_mma.kernels.matmul_parts import Matmul
+
+
+class Sums:
+    """The accumulators of one tile. Make them before the tile loop.
+
+    A form that promotes may cover the tile's columns in several `passes`, which take turns with one accumulator.
+    """
+
+    def __init__(self, matmul: "Matmul", tiled: tl_mma.TiledMma | None = None, passes: int = 1) -> None:
+        self._matmul, self._tiling, form = matmul, tiled.tiling if tiled else None, matmul.config.operands
+        self._shape = shape = matmul.tile_shape[0], matmul.tile_shape[1] // passes
+        results = range(form.results)
+        self._sums = [tiled.alloc_c() if tiled else tl_mma.alloc_accumulator(shape, matmul.sum_type) for _ in results]
+        self._totals = {  # by first column
+            index * shape[1]: [T.alloc_fragment(shape, T.float32) for _ in results if form.promotes]
+            for index in range(passes)
+        }
+        self._across_cluster = tl_mma.ClusterSum()
+        self._clear_totals()
+
+    def clear(self) -> None:
+        """In place of a `first` step."""
+        for each in self._sums:
+            each.clear()
+
+    def add(self, tiles: Any, first: Any, start: Place) -> None:
+        """Add the products of the K step at `start`, from its shared `tiles` by name. The `first` step overwrites."""
+        # Read after the multiplies were issued, the factors would queue for shared memory behind them.
+        factors = {first_column: self.factors(tiles, start, first_column) for first_column in self._totals}
+        for first_column, totals in self._totals.items():
+            self.add_products(tiles, bool(totals) or first, first_column)
+            self.promote(factors[first_column], first_column)
+
+    def add_products(self, tiles: Any, clear: Any, first_column: int = 0) -> None:
+        started, columns = set(), slice(first_column, first_column + self._shape[1])
+        for left, right, result in self._matmul.terms:
+            b = tiles[right][:, columns] if len(self._totals) > 1 else tiles[right]
+            self.multiply(tiles[left], b, result, result not in started and clear)
+            started.add(result)
+
+    def multiply(self, a: Any, b: Any, result: int, clear: Any) -> None:
+        instruction = None if self._tiling else self._matmul.instruction
+        tl_mma.mma(
+            a, b, self._sums[result], clear_accum=clear, instruction=instruction, tiling=self._tiling, wait=False
+        )
+
+    def factors(self, tiles: Any, start: Place, first_column: int = 0) -> list[Any]:
+        return self._matmul.step_factors(tiles, start, self._shape, first_column)
+
+    def promote(self, factors: list[Any], first_column: int = 0) -> None:
+        """Add the step's sums to the totals, if the form has any."""
+        for total, step in zip(self._totals[first_column], self._sums, strict=False):
+            fragment = step.read()
+            tl_mma.lay_out_like(total, fragment)
+            promote(total, fragment, factors)
+
+    def finish(self, tile: Place) -> None:
+        parts = {
+            first_column: totals or [tl_mma.as_f32(each.read()) for each in self._sums]
+            for first_column, totals in self._totals.items()
+        }
+        self._matmul.rescale(tile, {first_column: fragments[0] for first_column, fragments in parts.items()})
+        for first_column, fragments in parts.items():
+            with self._across_cluster.owned(*fragments):
+                self._matmul.finish(self._matmul.moved(tile, first_column), *fragments)
+        self._clear_totals()
+
+    def _clear_totals(self) -> None:
+        for totals in self._totals.values():
+            for total in totals:
+                T.evaluate(T.clear(total))
+
+
+@T.macro
+def promote(total: Any, step: Any, factors: list[Any]) -> None:
+    """Add a step's sums to the total, each times its factors."""
+    for i, j in T.Parallel(*total.shape):
+        total[i, j] += step[i, j] * math.prod([each[i, j] for each in factors])
