@@ -6,6 +6,7 @@ of B. `num_consumer` counts the warpgroups that write tiles out.
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tl_mma.layouts.checks import require_multiple, require_one_of
@@ -57,9 +58,9 @@ def check(config: "MatmulConfig") -> None:
 def _memory(fields: dict[str, Any], form: Form, bits: int) -> tuple[int, int]:
     """The bytes of one stage in one block, and of everything but the stages."""
     (tile_m, tile_n, tile_k), ctas = fields["block_tile_shape"], fields["cluster_shape"][0]
-    tiles_m, tiles_n = (len(form.left), len(form.right))[:: -1 if fields["swap_ab"] else 1]
-    stage_bytes = (tiles_m * tile_m + tiles_n * tile_n // ctas) * tile_k * bits // 8
-    if form.bytes_per_scale:
+    operands = replace(form, block_scaled=False)  # threads read block scales from global memory
+    stage_bytes = operands.stage_bytes((tile_m, tile_n // ctas, tile_k), fields["swap_ab"], bits)
+    if form.bytes_per_scale:  # each block of a pair has all of B's
         stage_bytes += (tile_m + tile_n) * tile_k // form.bytes_per_scale
     return stage_bytes, _BARRIER_BYTES + 4 * fields["num_consumer"] * SLICE_BYTES
 

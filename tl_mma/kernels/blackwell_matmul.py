@@ -7,7 +7,7 @@ import tilelang.language as T
 
 from tl_mma import language as tl_mma
 from tl_mma.kernels.matmul_parts import Matmul, MatmulSpec
-from tl_mma.kernels.sums import promote
+from tl_mma.kernels.sums import products, promote
 from tl_mma.runtime import jit
 from tl_mma.schedules import PdlLevel
 from tl_mma.schedules.blackwell_matmul import SLICE_COLUMNS, SUM_STAGES
@@ -70,11 +70,8 @@ def blackwell_matmul(spec: MatmulSpec) -> Any:
 
 
 def _add_step(problem: Matmul, tiles: Any, sums: list[Any], first: Any) -> None:
-    started = set()
-    for left, right, result in problem.terms:
-        clear, options = result not in started and first, problem.mma_options(tiles)
-        tl_mma.mma(tiles[left], tiles[right], sums[result], clear_accum=clear, wait=False, **options)
-        started.add(result)
+    for a, b, result, clear in products(problem, tiles, first):
+        tl_mma.mma(a, b, sums[result], clear_accum=clear, wait=False, **problem.mma_options(tiles))
 
 
 def _add_totals(problem: Matmul, tile: Any, step: Any, sums: list[Any], totals: list[Any]) -> None:

@@ -1,6 +1,7 @@
 """The accumulators of a matmul's tile, and the f32 totals that they may be promoted to."""
 
 import math
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import tilelang.language as T
@@ -44,11 +45,9 @@ class Sums:
             self.promote(factors[first_column], first_column)
 
     def add_products(self, tiles: Any, clear: Any, first_column: int = 0) -> None:
-        started, columns = set(), slice(first_column, first_column + self._shape[1])
-        for left, right, result in self._matmul.terms:
-            b = tiles[right][:, columns] if len(self._totals) > 1 else tiles[right]
-            self.multiply(tiles[left], b, result, result not in started and clear)
-            started.add(result)
+        columns = slice(first_column, first_column + self._shape[1])
+        for a, b, result, overwrites in products(self._matmul, tiles, clear):
+            self.multiply(a, b[:, columns] if len(self._totals) > 1 else b, result, overwrites)
 
     def multiply(self, a: Any, b: Any, result: int, clear: Any) -> None:
         instruction = None if self._tiling else self._matmul.instruction
@@ -81,6 +80,14 @@ class Sums:
         for totals in self._totals.values():
             for total in totals:
                 T.evaluate(T.clear(total))
+
+
+def products(matmul: "Matmul", tiles: Any, clear: Any) -> Iterator[tuple[Any, Any, int, Any]]:
+    """The (A, B, result, whether to overwrite it) of a step's multiplies. Only the first into a result may `clear`."""
+    started = set()
+    for left, right, result in matmul.terms:
+        yield tiles[left], tiles[right], result, result not in started and clear
+        started.add(result)
 
 
 @T.macro
