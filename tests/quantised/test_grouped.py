@@ -55,6 +55,11 @@ def test_clusters_stay_in_one_group(machine, fields):
     check(machine, [162, 0, 300, *TINY], 136, 104, padding=140, config=config)
 
 
+@pytest.mark.parametrize(("dtype", "scaling"), [("bf16", None), ("e4m3", "block")])
+def test_the_longest_k(machine, dtype, scaling):
+    check(machine, [3], 24, 65536, dtype=dtype, scaling=scaling)
+
+
 def test_f16_weights_stored_along_n_and_an_odd_n(machine):
     check(machine, TINY, 67, 50, dtype="f16", column_major=False)
 

@@ -33,6 +33,7 @@ def operand(machine, name, rows, k):
         ("mxfp4", (3, 260, 608), {"num_k_partitions": 2}),
         ("nvfp4", (270, 136, 560), {"cluster_shape": (2, 1, 1)}),
         ("nvfp4", (2, 8, 0), None),
+        ("nvfp4", (2, 8, 65536), None),
     ],
     ids=str,
 )

@@ -109,7 +109,7 @@ def issue(
         k_run=tiling.k_run if tiling else None,
     )
     clear = _as_condition(clear_accum)
-    scales = None if factors is None else Scales.of(*factors, a, b, ctas)
+    scales = None if factors is None else Scales.of(*factors, a, b, ctas, multiply.wait)
     refusal = None
     if view_of(C) and multiply.family in (None, "tcgen05", "tcgen05.ws"):
         try:

@@ -1,5 +1,6 @@
 """Scale factors of block-scaled multiplies, as kernel authors give them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +17,8 @@ from tl_mma.layouts import ScaleFactors, as_dtype
 from tl_mma.layouts.checks import listed
 from tl_mma.layouts.tmem.scales import ATOM_ROWS
 from tl_mma.lowering import tmem_ops
-from tl_mma.lowering.block_scales import scale_layout
+from tl_mma.lowering.block_scales import CLEAR_AND_STAGES, scale_layout
+from tl_mma.lowering.emitter import Expr
 from tl_mma.lowering.multiply import Operand
 from tl_mma.lowering.records import annotations
 from tl_mma.lowering.tmem_records import BlockScales, Move
@@ -31,9 +33,10 @@ class Scales:
     regions: tuple[Any, Any]
     record: BlockScales
     view: TmemView
+    stages: tuple[Expr, ...]  # which of the record's are used
 
     @classmethod
-    def of(cls, scale_A: Any, scale_B: Any, a: Operand, b: Operand, ctas: int) -> "Scales":
+    def of(cls, scale_A: Any, scale_B: Any, a: Operand, b: Operand, ctas: int, wait: bool) -> "Scales":
         trace = current_trace("mma")
         if not has_tensor_memory():
             raise ValueError(
@@ -56,13 +59,19 @@ class Scales:
                 f"{wanted[1]} rows (all of M and of N, in multiples of {ATOM_ROWS}), and a scale for every "
                 f"{listed((16, 32))} of the {k} along K"
             )
-        columns = sum(ScaleFactors(rows, count).columns for rows in wanted)
-        key = "scales", wanted, count, current_crew(trace)
+        (a_stage, a_stages), (b_stage, b_stages) = ((0, 1) if wait else _stage(region) for region in regions)
+        columns = ScaleFactors(a_rows, count).columns * a_stages + ScaleFactors(b_rows, count).columns * b_stages
+        key = "scales", wanted, count, current_crew(trace), *(region.buffer for region in regions if not wait)
         if key not in trace.staged_operands:
             shape = ATOM_ROWS, -(-columns // 8) * 8
             trace.staged_operands[key] = TmemView.allocate(shape, as_dtype("s32"), is_operand=False, letter="D")
         view = trace.staged_operands[key]
-        return cls(regions, BlockScales(view.tile, str(types.pop()), k // count, (a_rows, b_rows), count), view)
+        record = BlockScales(view.tile, str(types.pop()), k // count, (a_rows, b_rows), count, (a_stages, b_stages))
+        return cls(regions, record, view, (a_stage, b_stage))
+
+    def with_stages(self, clear: Expr) -> Expr:
+        """The run-time value of an op that uses these scales."""
+        return CLEAR_AND_STAGES(clear, *self.stages)
 
     @contextmanager
     def in_tensor_memory(self, c_region: Any, wait: bool) -> Iterator[None]:
@@ -81,15 +90,22 @@ class Scales:
         record_use(trace, move)
 
         def emit(move: Move) -> None:
-            build.evaluate(
-                tmem_ops.gemm_op(*self.regions, c_region, (1, 1, 1), False, annotations(move, caller_line()))
-            )
+            marks = annotations(move, caller_line())
+            build.evaluate(tmem_ops.gemm_op(*self.regions, c_region, (1, 1, 1), self.with_stages(False), marks))
 
         emit(move)
         yield
         emit(replace(move, kind="scales done"))
         if not wait:
             trace.unfinished_operands += [region.buffer for region in self.regions]
+
+
+def _stage(region: Any) -> tuple[Expr, int]:
+    """Which of its buffer's matrices a region is, and how many there are."""
+    index, extents = 0, [int(extent) for extent in list(region.buffer.shape)[:-2]]
+    for axis, extent in zip(region.region, extents, strict=False):
+        index = index * extent + axis.min
+    return index, math.prod(extents)
 
 
 def _whole_matrix(region: Any, what: str) -> tuple[int, int]:

@@ -90,6 +90,7 @@ def emit(plan: Plan, A: Any, b_region: Any, C: Any, clear: Expr, scales: Scales 
         if tile and not multiply.wait:
             trace.unfinished_operands.append(region.buffer)
     c_region, marks = region_of(C, "C"), annotations(multiply, caller_line())
+    clear = scales.with_stages(clear) if scales else clear
     with scales.in_tensor_memory(c_region, multiply.wait) if scales else nullcontext():
         build.evaluate(tmem_ops.gemm_op(a_region, b_region, c_region, multiply.shape, clear, marks))
 

@@ -10,10 +10,12 @@ from tl_mma.lowering import ptx, tcgen05_ptx, tmem_kernel
 from tl_mma.lowering.buffers import stage_pointer
 from tl_mma.lowering.crews import CrewThreads
 from tl_mma.lowering.descriptor_operands import DescriptorWords
-from tl_mma.lowering.emitter import Expr, unsigned
+from tl_mma.lowering.emitter import Expr, Instruction, unsigned
 from tl_mma.lowering.multiply import Site
-from tl_mma.lowering.tmem_map import MemoryMap
 from tl_mma.lowering.tmem_records import BlockScales, Issuer, Move
+
+# TileLang's op has one run-time value, so a block-scaled one gives this of its clear flag and its scales' stages.
+CLEAR_AND_STAGES = Instruction("clear_and_stages", "", "r,r,r", "bool")
 
 
 def scale_layout(buffer: Any) -> Any:
@@ -22,18 +24,22 @@ def scale_layout(buffer: Any) -> Any:
     return T.Layout(list(buffer.shape), lambda *at: [*at[:-2], factors.smem(*at[-2:])])
 
 
-def locate(memory: MemoryMap, scales: BlockScales, operand: int, row: int, scale: int) -> tuple[Expr, int]:
+def clear_flag(site: Site) -> Expr:
+    return site.clear.args[-3]
+
+
+def locate(site: Site, scales: BlockScales, operand: int, row: int, scale: int) -> tuple[Expr, int]:
     """The TMEM address of a scale of A (0) or of B (1), and its byte in that column. B's columns follow A's."""
-    place: Any = memory.place(scales.tile)
-    _, column, byte = scales.factors[operand](row, scale)
-    column += place.column + operand * scales.factors[0].columns
-    return tmem_kernel.BASE(memory.columns, memory.ctas) + unsigned(column), byte
+    memory, factors, stage = site.memory, scales.factors[operand], site.clear.args[operand - 2]
+    _, column, byte = factors(row, scale)
+    column += memory.place(scales.tile).column + operand * scales.stages[0] * scales.factors[0].columns
+    return tmem_kernel.BASE(memory.columns, memory.ctas) + unsigned(column + stage * factors.columns), byte
 
 
 def emit(move: Move, site: Site) -> None:
     """Copy the scales before their multiply, or mark the end of their use after it.
 
-    One thread's copies and multiplies run in order, so every multiply of a shape can use the same columns.
+    A copy may overtake the multiply before it. So each shared stage has its own columns, which are free when it is.
     """
     regions = site.a, site.b
     if move.kind == "scales done":
@@ -54,5 +60,5 @@ def emit(move: Move, site: Site) -> None:
         for operand, factors in enumerate(scales.factors):
             for row in range(0, factors.rows, ATOM_ROWS):
                 for scale in range(0, factors.count, ATOM_SCALES):
-                    address, _ = locate(site.memory, scales, operand, row, scale)
+                    address, _ = locate(site, scales, operand, row, scale)
                     tcgen05_ptx.copy_scales(crew.ctas).emit(address, words[operand].at(factors.smem(row, scale)))

@@ -80,6 +80,7 @@ class BlockScales(Record):
     block: int  # the elements along K that one scales
     rows: tuple[int, int]  # for A and for B
     count: int  # in a row
+    stages: tuple[int, int]  # the tile has a place for each
 
     @property
     def factors(self) -> tuple[ScaleFactors, ...]:

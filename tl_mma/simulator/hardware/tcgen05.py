@@ -31,6 +31,7 @@ class _Issue:
         queue = issuer.clocks.queue(Unit.TENSOR_CORE, int(warps[0]))
         self.access = issuer.issue(thread, name, queue.agent, queue.clock)
         self.visible = visible_to(thread, self.access, strict)
+        self.unqueued = self.access._replace(before=self.access.before.copy())  # as if the queue kept no order
         self.proxied = issuer.clocks.through_proxy(warps)
         for known in (self.access.before, self.visible):
             if known is not None:
@@ -121,7 +122,10 @@ def _accumulate(
 
 @operation(needs="tcgen05", cost_steps=4)
 def copy_scales(group: Group, cta_group: int, address: Value, descriptor: Value, strict: bool) -> None:
-    """tcgen05.cp.32x128b.warpx4: 32 rows of 16 bytes, from each block's shared memory into every warp's lanes."""
+    """tcgen05.cp.32x128b.warpx4: 32 rows of 16 bytes, from each block's shared memory into every warp's lanes.
+
+    The manual orders a copy before a multiply, but not after one, so it may not change scales that are still in use.
+    """
     for thread, (target, source) in group.each_thread(address, descriptor):
         if target >> 16:
             raise KernelFault("misaligned", f"tcgen05.cp.warpx4 starts at lane {target >> 16}, not 0")
@@ -129,6 +133,8 @@ def copy_scales(group: Group, cta_group: int, address: Value, descriptor: Value,
         for memory in issue.memories:
             rows = memory.block.shared.load(issue.access, offsets, CHUNK_BYTES, issue.proxied)
             data, taint = rows.apply(lambda array: np.tile(array, (4, 1)).reshape(LANES, 4, 4))
+            if strict and not np.array_equal(memory.data[:, target : target + 4], data):
+                memory.touch(issue.unqueued, None, _ALL_LANES, np.arange(target, target + 4), writes=True)
             columns = issue.touch(memory, _ALL_LANES, target, 4, writes=True)
             memory.data[:, columns], memory.taint[:, columns] = data, 0 if taint is None else taint
 
