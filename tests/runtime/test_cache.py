@@ -155,9 +155,10 @@ def test_trimmed_headers_give_the_same_machine_code():
         tl_mma.attention(x, x, x)
     for kernel in collector.kernels:
         options = nvcc.default_compile_options()
+        shortest, its_options = next(cuda_headers.trimmed(kernel.source))
         trimmed, whole = (
-            nvidia.disassembly(bytes(nvcc.compile_cuda(source, "cubin", "sm_90a", options)))
-            for source in (cuda_headers.trimmed(kernel.source), kernel.source)
+            nvidia.disassembly(bytes(nvcc.compile_cuda(source, "cubin", "sm_90a", options + more)))
+            for source, more in ((shortest, its_options), (kernel.source, []))
         )
         assert "MMA" in whole
         assert trimmed == whole

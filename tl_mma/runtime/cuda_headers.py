@@ -33,6 +33,25 @@ _LIBRARIES = {
 }
 _ALWAYS = ("cstdint", "cstdio", "type_traits", "math_constants.h")
 
+# nvcc puts cuda_runtime.h before every source, and with it <cmath> and the host's API. Its guard keeps it out.
+_WITHOUT_RUNTIME = "-D__CUDA_RUNTIME_H__"
+_DEVICE_BASICS = """#include <stdint.h>
+#include <crt/host_defines.h>
+#include <vector_functions.h>
+#include <device_launch_parameters.h>
+#include <crt/device_functions.h>
+#include <math_constants.h>
+struct alignas(128) CUtensorMap { uint64_t opaque[16]; };
+extern "C" __device__ __device_builtin__ float fabsf(float);
+"""
+# The deleted overload makes a call with mixed types an error, where it would otherwise go through float.
+_EXTREME = """extern "C" __device__ __device_builtin__ float f{name}f(float, float);
+template <class X> __device__ __forceinline__ X {name}(X a, X b) {{ return a {beats} b ? a : b; }}
+__device__ __forceinline__ float {name}(float a, float b) {{ return f{name}f(a, b); }}
+__device__ double {name}(double, double) = delete;
+"""
+_BARE = _DEVICE_BASICS + _EXTREME.format(name="min", beats="<") + _EXTREME.format(name="max", beats=">")
+
 # The two helpers that would otherwise bring in all of CuTe's types.
 _HELPERS = """namespace cute { __device__ __forceinline__ unsigned elect_one_sync() {
   unsigned chosen;
@@ -108,15 +127,16 @@ def _pieces(headers: list[str], seen: set[str]) -> Iterator[_Piece]:
                 yield from _pieces([each], seen) if isinstance(each, str) else [each]
 
 
-def trimmed(source: str) -> str | None:
-    """`source` with what it uses from TileLang's headers in place of them, every overload included.
+def trimmed(source: str) -> Iterator[tuple[str, list[str]]]:
+    """`source` with what it uses from TileLang's headers in place of them, every overload included, and nvcc's options.
 
-    None if it needs instruction templates, which are CUTLASS's through and through.
+    The shortest version comes first, and may lack a declaration. There is none for a source that needs instruction
+    templates, which are CUTLASS's through and through.
     """
     headers = [name.removeprefix(_TEMPLATES) for name in _INCLUDE.findall(source) if name.startswith(_TEMPLATES)]
     if any("/" in name for name in headers):
-        return None
-    body = _INCLUDE.sub(lambda match: "\n" if match[1].startswith(_TEMPLATES) else match[0], source)
+        return
+    body = _INCLUDE.sub(lambda match: "\n" if match[1].startswith((_TEMPLATES, "cuda.h")) else match[0], source)
     pieces = list(_pieces([name for name in headers if name.endswith(".h")], set()))
     if not re.search(r"fp8_|float_e\dm\d", body):  # overloads for fp8 cannot be chosen, and they cost the most
         pieces = [
@@ -129,17 +149,24 @@ def trimmed(source: str) -> str | None:
         used.update(*(_names(piece.text) for piece in wanted))
     declarations = "".join(piece.text for piece in pieces if piece.names is None or piece in kept)
     uses = body + "".join(piece.text for piece in kept if not piece.text.lstrip().startswith("using cutlass::"))
-    return _libraries(used, uses) + declarations + "\n#line 1\n" + body
+    needed, stand_ins = _libraries(used, uses)
+    rest = stand_ins + declarations + "\n#line 1\n" + body
+    if needed in ([], ["cuda.h"]):
+        yield _BARE + _includes(["type_traits"] * ("std" in used)) + rest, [_WITHOUT_RUNTIME]
+    yield _includes([*_ALWAYS, *needed]) + rest, []
 
 
-def _libraries(used: set[str], uses: str) -> str:
-    """What declares the names that come from CUDA and CUTLASS."""
+def _includes(headers: list[str]) -> str:
+    return "".join(f"#include <{name}>\n" for name in headers)
+
+
+def _libraries(used: set[str], uses: str) -> tuple[list[str], str]:
+    """The headers that declare the names from CUDA and CUTLASS, and our own text for the rest of those names."""
     storage_only = {name for name in _STORAGE_ONLY if not re.search(rf"\b{name}\b(?!\*| \w+\[)", uses)}
     words = " ".join(used - storage_only)
     needed = [name for name, marks in _LIBRARIES.items() if re.search(rf"\b(?:{marks})\b", words)]
-    text = "".join(f"#include <{name}>\n" for name in (*_ALWAYS, *needed))
+    helpers = _HELPERS * ("elect_one_sync" in used)
     if any(name.startswith(("cutlass/", "cute/")) for name in needed):
-        text += "".join(f"#include <cutlass/{name.removesuffix('_t')}.h>\n" for name in sorted(storage_only & used))
-    else:
-        text += "".join(_STORAGE_TYPE.format(name=name, widen=_STORAGE_ONLY[name]) for name in sorted(storage_only))
-    return text + _HELPERS * ("elect_one_sync" in used)
+        return needed + [f"cutlass/{name.removesuffix('_t')}.h" for name in sorted(storage_only & used)], helpers
+    types = "".join(_STORAGE_TYPE.format(name=name, widen=_STORAGE_ONLY[name]) for name in sorted(storage_only))
+    return needed, types + helpers

@@ -23,9 +23,9 @@ def _nvcc(source: str, product: str, target: str, pass_configs: dict[str, Any]) 
     options += ["--use_fast_math"] * bool(pass_configs.get(PassConfigKey.TL_ENABLE_FAST_MATH))
     if (level := pass_configs.get(PassConfigKey.TL_PTXAS_REGISTER_USAGE_LEVEL)) is not None:
         options.append(f"--ptxas-options=--register-usage-level={int(level)}")
-    if short := trimmed(source):
+    for short, its_options in trimmed(source):
         with suppress(RuntimeError):  # it needs more of the headers, or it is wrong; the whole source will tell
-            return bytes(nvcc.compile_cuda(short, product, target, options))
+            return bytes(nvcc.compile_cuda(short, product, target, [*options, *its_options]))
     try:
         return bytes(nvcc.compile_cuda(source, product, target, [*options, "-w"]))
     except RuntimeError as error:
