@@ -4,7 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -36,6 +36,14 @@ _LONG_WAY: Any = object()
 _operators: dict[str, "Operator"] = {}
 
 
+class _Shortcut(NamedTuple):
+    """The plan for a call of aligned tensors and nothing else, which then needs no key but their shapes."""
+
+    matches: Callable[..., bool]  # Dynamo's guard on layouts and types, and on autocast, modes and transforms
+    requires_grad: bool
+    replay: Callable[..., Any]
+
+
 class _ShapesOnly(Collector):
     pass
 
@@ -48,7 +56,7 @@ def shapes_only() -> bool:
 def forget_plans() -> None:
     """For when something other than an op's arguments, such as the tuning store, has changed what it would do."""
     for each in _operators.values():
-        each.plans.clear()
+        each.forget_plans()
 
 
 class Operator:
@@ -75,6 +83,7 @@ class Operator:
         parameters = inspect.signature(function).parameters.values()
         self.positional = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
         self.plans: dict[Any, Callable[..., Any]] = {}
+        self._shortcuts: dict[Any, _Shortcut] = {}
         namespace, _, short_name = name.partition("::")
         declared = "".join(f"{kind} {parameter}, " for parameter, kind in tensors.items())
         if name in _operators:  # as when a notebook's cell runs again
@@ -92,7 +101,7 @@ class Operator:
 
     def entry_point(self) -> Any:
         """The function that users call."""
-        planned = self._planned_in_place if self.written else self._planned
+        planned, shortcuts = self._planned_in_place if self.written else self._planned, self._shortcuts
 
         @wraps(self.function)
         def call(*arguments: Any, **keywords: Any) -> Any:
@@ -100,6 +109,18 @@ class Operator:
                 return self._dispatched(self._cast(self._named(arguments, keywords)))
             if forward_ad._current_level >= 0:
                 self._refuse_tangents([*arguments, *keywords.values()])
+            if shortcuts and not keywords and not interceptor.get():
+                try:
+                    matches, requires_grad, replay = shortcuts[len(arguments), arguments[0].shape, arguments[-1].shape]
+                except (LookupError, AttributeError, TypeError, RuntimeError):  # none yet, or not a plain tensor
+                    pass
+                else:
+                    if matches(*arguments) and not (requires_grad and grad_is_on()):
+                        for each in arguments:
+                            if each.data_ptr() & _ALIGNMENT_MASK:
+                                break
+                        else:
+                            return replay(*arguments)
             if _is_any_autocast_enabled():
                 arguments, keywords = (), self._cast(self._named(arguments, keywords))
             if (_len_torch_dispatch_stack() and not interceptor.get()) or peek_interpreter_stack() is not None:
@@ -175,9 +196,19 @@ class Operator:
             return lambda *others: _for_shapes(lambda: run(others))
         replay = plans.record(run, tensors, device).build()
         if len(self.plans) >= _MAX_PLANS:
-            self.plans.clear()
+            self.forget_plans()
         self.plans[key] = replay
+        # How f32 is multiplied depends on a setting that the guard does not see.
+        is_plain = all(each.dtype is not _F32 and not each.data_ptr() & _ALIGNMENT_MASK for each in tensors)
+        if is_plain and not keywords and not self.written:
+            guard = plans.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            shortcut = _Shortcut(guard.check, any(each.requires_grad for each in tensors), replay)
+            self._shortcuts[len(tensors), tensors[0].shape, tensors[-1].shape] = shortcut
         return replay
+
+    def forget_plans(self) -> None:
+        self.plans.clear()
+        self._shortcuts.clear()
 
     def _refuse_tangents(self, values: list[Any]) -> None:
         """PyTorch would drop them without a word."""
