@@ -143,5 +143,4 @@ def _in_warps(index: Any, warp: Any) -> Any:
 
 
 def _sequence(*statements: Any) -> Any:
-    flat = [each for part in statements for each in (part.seq if isinstance(part, tirx.SeqStmt) else [part])]
-    return tirx.SeqStmt(flat) if len(flat) > 1 else flat[0]
+    return tirx.stmt_seq(*(each for part in statements for each in tirx.stmt_list(part)))

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -31,18 +30,17 @@ class Record:
         return json.loads(text, object_hook=restore)
 
 
-@cache
-def source_digest() -> str:
-    """TileLang caches on the program before lowering, so the program must say which lowering it will get."""
-    package = Path(__file__).parents[1]
-    digest = hashlib.sha256()
-    for room in ("layouts", "schedules", "lowering"):
-        for path in sorted((package / room).rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+def source_digest(*folders: str) -> str:
+    """Of the package's source in these folders. Call it on import, so that it describes the code that runs."""
+    paths = (path for folder in folders for path in sorted((Path(__file__).parents[1] / folder).rglob("*.py")))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:16]
+
+
+# TileLang caches on the program before lowering, so the program must say which lowering it will get.
+_LOWERING_DIGEST = source_digest("layouts", "schedules", "lowering")
 
 
 def annotations(record: Record, caller: str) -> dict[str, Any]:
     """What marks a gemm op as ours. `caller` is the user's file and line, for errors that arise while lowering."""
-    values = {RECORD: record.to_json(), SOURCE_DIGEST: source_digest(), CALLER: caller}
+    values = {RECORD: record.to_json(), SOURCE_DIGEST: _LOWERING_DIGEST, CALLER: caller}
     return {key: tvm.tirx.StringImm(value) for key, value in values.items()}

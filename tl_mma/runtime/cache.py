@@ -22,6 +22,7 @@ from tilelang.backend.module import create_backend_context
 from tilelang.contrib.cc import get_cplus_compiler
 from tilelang.jit.adapter.kernel_cache import TVMFFIKernelCache
 
+from tl_mma.lowering.records import source_digest
 from tl_mma.lowering.targets import tvm_target
 from tl_mma.runtime import nvidia
 
@@ -29,7 +30,7 @@ logger = logging.getLogger("tl_mma")
 tracing_lock = threading.RLock()  # a jit function's tracer keeps state that threads would share
 
 _PATIENCE_S = 3.0
-_ROOMS = ("layouts", "schedules", "lowering", "language", "kernels", "runtime")
+_SOURCE_DIGEST = source_digest("layouts", "schedules", "lowering", "language", "kernels", "runtime")
 
 
 def _device_code_as_text(module: Any, is_system_library: bool, prefix: str, folder: str) -> str:
@@ -56,12 +57,6 @@ _store = _Store()
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-# Read now, so that it describes the code that this process runs.
-_SOURCE_DIGEST = _digest(
-    [path.read_bytes() for room in _ROOMS for path in sorted((Path(__file__).parents[1] / room).rglob("*.py"))]
-)
 
 
 @cache
