@@ -3,8 +3,9 @@
 import hashlib
 import math
 import sys
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -46,18 +47,26 @@ ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 }
 
 
-_is_tracing: ContextVar[bool] = ContextVar("is_tracing", default=False)
+_EQUALITIES = tvm.tirx.expr.EqualOp, tvm.tirx.expr.NotEqualOp
+_refusal_lock = threading.RLock()
 
 
-def _truth(comparison: Any) -> bool:
+@contextmanager
+def _refusing_branches() -> Iterator[None]:
     """To TVM, `if x == y` asks whether they are one object, so a traced function would always take one branch."""
-    caller = sys._getframe(1).f_globals.get("__name__", "")
-    if _is_tracing.get() and caller.partition(".")[0] not in ("tvm", "tvm_ffi", "tilelang"):
-        raise ValueError("Python cannot branch on == or != of traced values; use T.if_then_else")
-    return comparison.__nonzero__()
+    tracer = threading.get_ident()
 
+    def truth(comparison: Any) -> bool:
+        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        if threading.get_ident() == tracer and package not in ("tvm", "tvm_ffi", "tilelang"):
+            raise ValueError("Python cannot branch on == or != of traced values; use T.if_then_else")
+        return comparison.__nonzero__()
 
-tvm.tirx.expr.EqualOp.__bool__ = tvm.tirx.expr.NotEqualOp.__bool__ = _truth
+    with _refusal_lock, ExitStack() as restorers:
+        for kind in _EQUALITIES:
+            restorers.callback(setattr, kind, "__bool__", kind.__bool__)
+            kind.__bool__ = truth
+        yield
 
 
 @cache
@@ -77,17 +86,16 @@ class Formula:
     def trace(cls, function: Callable[..., Value], arity: int, indices: int = 0) -> "Formula":
         """The last `indices` of its arguments are int32."""
         dtypes = ["float32"] * (arity - indices) + ["int32"] * indices
-        token = _is_tracing.set(True)
         try:
-            expression = tvm.tirx.Cast("float32", T.float32(0) + function(*map(_placeholder, range(arity), dtypes)))
+            with _refusing_branches():
+                value = function(*map(_placeholder, range(arity), dtypes))
+            expression = tvm.tirx.Cast("float32", T.float32(0) + value)
         except (TypeError, ValueError, AttributeError, RuntimeError) as error:
             reason = str(error).partition("\n")[0]
             raise ValueError(
                 f"the epilogue failed on {arity} symbolic f32 values ({reason}); it gets the sum and then one value of "
                 "each of epilogue_inputs, and may use arithmetic and TileLang's functions, such as T.max and T.exp"
             ) from error
-        finally:
-            _is_tracing.reset(token)
         return cls(expression.value, arity, hashlib.sha256(tvm.ir.save_json(expression).encode()).hexdigest())
 
     def __call__(self, *values: Value) -> Value:
