@@ -4,6 +4,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -53,6 +54,30 @@ def test_a_warm_call_follows_its_own_tensors(machine):
     moved = wide.view(-1)[1 : 1 + 64 * 64].view(64, 64)
     for left, right in (a, a), (a, b), (b, a), (moved, b), (wide[:64, :64], b), (wide[1:, 8:], b), (a.T, b):
         assert_exact(tl_mma.matmul(left, right, config=SMALL, target=machine.target), product(left, right))
+
+
+def test_a_warm_call_of_tensors_alone_notices_every_change(machine, monkeypatch):
+    """With no keywords, a guard stands in for the key. Here the kernel brings the target."""
+    kernel = tl_mma.jit(scaled_copy.function, target=machine.target)
+    op = tl_mma.register_op("tests::guarded", kernel, autocast="X", gradient=lambda grad, needed, X: {"X": 2 * grad})
+    x = machine.integers(4, 32)
+    with torch.no_grad():
+        op(x.requires_grad_())
+    assert op(x).requires_grad
+    x = machine.integers(6, 32)
+    for each in x, -x, torch._neg_view(x):
+        assert_exact(op(each), 2 * each)
+    assert_exact(torch.vmap(op)(torch.stack([x, -x])), torch.stack([2 * x, -2 * x]))
+    with tl_mma.ahead_of_time(machine.target) as kernels:
+        op(x)
+    assert kernels
+    with torch.autocast(machine.device, torch.float16), pytest.raises((TypeError, RuntimeError), match="bfloat16"):
+        op(x)
+    planned = []
+    monkeypatch.setattr(op.operator, "_plan", lambda *_: planned.append)
+    for each in x, machine.integers(6 * 32 + 1)[1:].view(6, 32), x.T.contiguous().T, x.double():
+        op(each)
+    assert len(planned) == 3
 
 
 def test_a_warm_call_sees_what_an_epilogue_now_captures(machine):
@@ -215,6 +240,31 @@ def test_what_has_no_gradient_says_so(machine):
         tl_mma.matmul(a.detach(), forward_ad.make_dual(b, b), **options)
 
 
+@pytest.mark.parametrize("in_dims", [(1, None), (None, 0), (1, 0)], ids=str)
+def test_vmap(machine, in_dims):
+    a, b = machine.integers(16, 2, 64), machine.integers(2, 64, 32)
+    a, b = a[:, 0] if in_dims[0] is None else a, b[0] if in_dims[1] is None else b
+    ours = torch.vmap(lambda a, b: tl_mma.matmul(a, b, config=SMALL, target=machine.target), in_dims)(a, b)
+    assert_exact(ours, torch.vmap(product, in_dims)(a, b))
+
+
+def test_torch_func(machine):
+    """Gradients for each sample, and the refusal of forward mode."""
+    a, b = machine.integers(2, 16, 64, limit=1), machine.integers(64, 32, limit=1)
+
+    def per_sample(multiply, a, b):
+        return torch.vmap(torch.func.grad(lambda b, a: multiply(a, b).relu().sum()), (None, 0))(b, a)
+
+    ours = partial(tl_mma.matmul, target=machine.target)
+    assert_exact(per_sample(ours, a, b), per_sample(torch.matmul, a.double(), b.double()))
+    summed = torch.func.grad(lambda b: torch.vmap(ours, (0, None))(a, b).sum())(b)
+    assert_exact(summed, a.double().sum((0, 1))[:, None].expand(64, 32))
+    with pytest.raises(ValueError, match="no forward-mode"):
+        torch.func.jvp(partial(ours, a), (b,), (b,))
+    with pytest.raises(ValueError, match="cannot differentiate an epilogue"):
+        torch.func.grad(lambda b: ours(a, b, epilogue=lambda x: 2 * x).sum())(b)
+
+
 def test_attention_is_an_op(machine):
     q, k, v = (machine.normal(1, 2, 16, 64) for _ in range(3))
     slopes = torch.tensor([0.5, 0.25], device=machine.device)
@@ -234,7 +284,7 @@ def test_attention_is_an_op(machine):
 
 
 @pytest.mark.parametrize("name", ["scaled_matmul", "grouped_matmul", "int4_linear"])
-def test_quantised_and_grouped_multiplies_are_ops(machine, name):
+def test_quantised_and_grouped_multiplies_are_ops(machine, name, monkeypatch):
     a, weight = machine.integers(16, 128), machine.integers(64, 128)
     one, ends = torch.ones((), device=machine.device), torch.tensor([5, 16], device=machine.device).int()
     fp8 = torch.float8_e4m3fn
@@ -244,9 +294,9 @@ def test_quantised_and_grouped_multiplies_are_ops(machine, name):
         "int4_linear": {"a": a, "packed": tl_mma.pack_int4((weight + 8).byte(), torch.ones_like(weight[:, :1]))},
     }[name] | {"target": machine.target}
     op = getattr(tl_mma, name)
-    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    checks += ["test_schema"] * (name != "scaled_matmul")  # it compares inputs by arithmetic, which fp8 lacks
-    torch.library.opcheck(op.operator.op, op.operator.encoded(arguments), test_utils=checks)
+    allclose = torch.allclose  # opcheck looks for changed inputs with it, and it has no fp8 arithmetic
+    monkeypatch.setattr(torch, "allclose", lambda x, y, **options: allclose(x.double(), y.double(), **options))
+    torch.library.opcheck(op.operator.op, op.operator.encoded(arguments))
     assert_exact(compiled(lambda: op(**arguments))(), product(a, weight.T))
 
 

@@ -3,7 +3,6 @@
 import builtins
 import dataclasses
 import dis
-import hashlib
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,13 +14,13 @@ from typing import Any, TypeVar
 import torch
 from tilelang import tvm
 
+from tl_mma.ops.object_keys import LIBRARIES, key_of, object_of
+
 Flat = tuple[Any, ...]  # a kind, then its parts
 Function = TypeVar("Function")
 
-_LIBRARIES = ("torch", "tilelang", "tvm", "math", "operator", "builtins", "tl_mma")  # taken never to change
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "list": list, "dict": dict}
 _keys: dict[Any, str] = {}
-_objects: dict[str, Any] = {}
 
 
 class Opaque(TypeError):
@@ -36,24 +35,16 @@ def constant(function: Function) -> Function:
 
 @constant
 def _key_of(value: Any) -> str:
-    """`torch.library` takes no objects, so they cross it under these keys."""
     if value not in _keys:
-        if isinstance(value, CodeType) and (modules := _imports(value) - {*_LIBRARIES}):
+        if isinstance(value, CodeType) and (modules := _imports(value) - {*LIBRARIES}):
             raise Opaque(f"{value.co_name} imports {min(modules)}, whose values may change; read them outside it")
-        name = value.co_name if isinstance(value, CodeType) else getattr(value, "__name__", type(value).__name__)
-        key = f"{name}-{hashlib.sha256(repr(value).encode()).hexdigest()[:12]}"
-        _objects[key], _keys[value] = value, key
+        _keys[value] = key_of(value)
     return _keys[value]
 
 
 def _imports(code: CodeType) -> set[str]:
     names = {each.argval.partition(".")[0] for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME"}
     return names.union(*(_imports(each) for each in code.co_consts if isinstance(each, CodeType)))
-
-
-# A graph from PyTorch's disk cache names the types that its backward pass used, though this process never traced it.
-for _dtype in [each for each in vars(torch).values() if type(each) is torch.dtype]:
-    _key_of(_dtype)
 
 
 def flatten(value: Any, tensors: list[torch.Tensor]) -> Flat:
@@ -90,7 +81,7 @@ def flatten(value: Any, tensors: list[torch.Tensor]) -> Flat:
         if torch.compiler.is_compiling() or any(isinstance(each, torch.Tensor) for each in fields):
             return "record", _key_of(type(value)), *[flatten(each, tensors) for each in fields]
         return "object", _key_of(value)
-    elif isinstance(value, tvm.DataType | tvm.target.Target):
+    elif isinstance(value, tvm.target.Target):
         return "object", _key_of(value)
     raise Opaque(
         f"a {type(value).__name__} cannot be an argument of a compiled or differentiable tl_mma op, or be read by a "
@@ -104,7 +95,7 @@ def _module_name(value: Any) -> str:
 
 
 def _is_library(value: Any) -> bool:
-    return _module_name(value).partition(".")[0] in _LIBRARIES
+    return _module_name(value).partition(".")[0] in LIBRARIES
 
 
 @constant
@@ -145,12 +136,7 @@ def rebuild(flat: Any, tensors: Iterator[torch.Tensor]) -> Any:
         return _CONTAINERS[kind](rebuild(each, tensors) for each in parts)
     if kind not in ("object", "record", "function"):
         return parts[0]
-    if parts[0] not in _objects:
-        raise RuntimeError(
-            f"a graph that another process compiled passes {parts[0]} to a tl_mma op, but this one has not seen it; "
-            "compile again with TORCHINDUCTOR_AUTOGRAD_CACHE=0"
-        )
-    known, rest = _objects[parts[0]], [rebuild(each, tensors) for each in parts[1:]]
+    known, rest = object_of(parts[0]), [rebuild(each, tensors) for each in parts[1:]]
     if kind == "function":
         (cells, defaults, keyword_defaults), scope = rest
         scope["__builtins__"] = builtins

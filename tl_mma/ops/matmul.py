@@ -10,9 +10,9 @@ import torch
 from tl_mma.kernels.epilogue import ACTIVATIONS, Epilogue, Formula
 from tl_mma.layouts import as_dtype
 from tl_mma.layouts.checks import listed, unknown
+from tl_mma.ops import matmul_rules as rules
 from tl_mma.ops.matmul_launch import Options, launch
-from tl_mma.ops.matmul_rules import gated_choices, gated_gradients, matmul_choices, matmul_gradients, matmul_refusal
-from tl_mma.ops.operator import operator, shapes_only
+from tl_mma.ops.operator import checked_out, operator, shapes_only
 from tl_mma.ops.strided import Named
 from tl_mma.runtime.devices import choose_chip, device_of
 from tl_mma.schedules import MatmulConfig
@@ -21,7 +21,13 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 MAX_EXTENT = 2**31 - 2**17  # TMA's coordinates are 32-bit, and tiles may run a little past the end
 
 
-@operator(autocast=("a", "b"), gradient=matmul_gradients, refusal=matmul_refusal, sharding=matmul_choices)
+@operator(
+    autocast=("a", "b"),
+    gradient=rules.matmul_gradients,
+    refusal=rules.matmul_refusal,
+    sharding=rules.matmul_choices,
+    stacks=rules.stacks,
+)
 def matmul(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -51,7 +57,9 @@ def matmul(
     return _multiply({"a": a, "b": b}, extras, out, out_dtype, options, target)
 
 
-@operator(autocast=("a", "w_gate", "w_up"), gradient=gated_gradients, sharding=gated_choices)
+@operator(
+    autocast=("a", "w_gate", "w_up"), gradient=rules.gated_gradients, sharding=rules.gated_choices, stacks=rules.stacks
+)
 def gated_matmul(
     a: torch.Tensor,
     w_gate: torch.Tensor,
@@ -152,15 +160,7 @@ def output(a: torch.Tensor, shape: tuple[int, ...], out: torch.Tensor | None, ou
     dtype = (a if out is None else out).dtype if out_dtype is None else getattr(torch, as_dtype(out_dtype).tilelang)
     if dtype not in FLOATS:
         raise ValueError(f"out_dtype is {out_dtype}, but must be {listed(FLOATS)}")
-    if out is None:
-        return a.new_empty(shape, dtype=dtype)
-    if not out.numel() and out.dtype == dtype:
-        return out.resize_(shape)
-    if (out.shape, out.dtype) != (shape, dtype):
-        raise ValueError(f"out is {tuple(out.shape)} of {out.dtype}, but the result is {shape} of {dtype}")
-    if any(size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True)):
-        raise ValueError(f"out has strides {out.stride()}, so its elements share memory; pass out.contiguous()")
-    return out
+    return a.new_empty(shape, dtype=dtype) if out is None else checked_out(out, shape, dtype)
 
 
 def broadcast(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

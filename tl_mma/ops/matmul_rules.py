@@ -1,4 +1,4 @@
-"""What autograd and DTensor need to know about `matmul` and `gated_matmul`."""
+"""What autograd, vmap and DTensor need to know about `matmul` and `gated_matmul`."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,6 +31,11 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     ),
     "silu": (F.silu, _silu_backward),
 }
+
+
+def stacks(arguments: dict[str, Any]) -> bool:
+    """If the weights have batch axes, those would line up with a new axis of `a`."""
+    return all(arguments[name].ndim <= 2 for name in ("b", "w_gate", "w_up") if name in arguments)
 
 
 def matmul_refusal(arguments: dict[str, Any]) -> str | None:

@@ -1,9 +1,12 @@
 """What makes a function that launches kernels a PyTorch op, and what makes its warm calls short."""
 
+import hashlib
 import inspect
+import linecache
+import marshal
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.utils._pytree import tree_map_only
 
+from tl_mma.ops import transforms
 from tl_mma.ops.arguments import Opaque, constant, flatten, from_text, rebuild, to_text
 from tl_mma.ops.strided import may_overlap
 from tl_mma.runtime import plans
@@ -32,6 +36,7 @@ _PLAIN = frozenset({Tensor, Parameter})
 _HALF_OR_SINGLE = (torch.float16, torch.bfloat16, torch.float32)
 _ALIGNMENT_MASK = plans.ALIGNMENT_BYTES - 1
 _F32 = torch.float32
+_STAMP = "gradient digest"
 _LONG_WAY: Any = object()
 _operators: dict[str, "Operator"] = {}
 
@@ -53,6 +58,17 @@ def shapes_only() -> bool:
     return isinstance(interceptor.get(), _ShapesOnly)
 
 
+def checked_out(out: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """`out`, once it is known to suit a result. As in PyTorch, an empty one is resized."""
+    if out.dtype != dtype or (out.numel() and out.shape != shape):
+        raise ValueError(f"out is {tuple(out.shape)} of {out.dtype}, but the result is {shape} of {dtype}")
+    if out.shape != shape:
+        return out.resize_(shape)
+    if out.numel() and any(size > 1 and stride == 0 for size, stride in zip(shape, out.stride(), strict=True)):
+        raise ValueError(f"out has strides {out.stride()}, so its elements share memory; pass out.contiguous()")
+    return out
+
+
 def forget_plans() -> None:
     """For when something other than an op's arguments, such as the tuning store, has changed what it would do."""
     for each in _operators.values():
@@ -64,6 +80,7 @@ class Operator:
 
     `gradient(grad, needed, **arguments)` gives the gradient of each tensor that is named in `needed`. `refusal` says
     why some arguments have none. `sharding(**arguments)` lists DTensor's choices. `autocast` names what it casts.
+    `stacks(arguments)` says whether a new leading axis on the first tensor would become one on the result.
     """
 
     def __init__(
@@ -77,11 +94,15 @@ class Operator:
         gradient: Callable[..., Arguments] | None = None,
         refusal: Callable[[Arguments], str | None] | None = None,
         sharding: Callable[..., Any] | None = None,
+        stacks: Callable[[Arguments], bool] | None = None,
     ) -> None:
         self.name, self.function, self.tensors, self.returns = name, function, tensors, returns
         self.autocast, self.gradient, self.refusal, self.sharding = autocast, gradient, refusal, sharding
+        self.stacks = stacks
         parameters = inspect.signature(function).parameters.values()
         self.positional = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+        # PyTorch's disk cache knows a backward pass only by its forward graph, so that must change with the gradient.
+        self._stamp = {_STAMP: _digest(gradient)} if gradient else {}
         self.plans: dict[Any, Callable[..., Any]] = {}
         self._shortcuts: dict[Any, _Shortcut] = {}
         namespace, _, short_name = name.partition("::")
@@ -94,9 +115,10 @@ class Operator:
         self.op = getattr(getattr(torch.ops, namespace), short_name).default
         self._library.impl(short_name, self._implementation, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, self._fake, lib=self._library)
+        torch.library.register_vmap(self.op, partial(transforms.mapped, self), lib=self._library)
         self.written = tuple(parameter for parameter, kind in tensors.items() if "!" in kind)
         if not self.written:  # PyTorch has no gradients for ops that write in place
-            torch.library.register_autograd(self.op, self._backward, setup_context=self._save, lib=self._library)
+            torch.library.register_autograd(self.op, self.backward, setup_context=self._save, lib=self._library)
         _operators[name] = self
 
     def entry_point(self) -> Any:
@@ -240,28 +262,27 @@ class Operator:
                 "under torch.no_grad(), or detach the inputs"
             )
         _register_sharding(self.name)
-        result = self.op(*self.encoded(named))
+        is_transformed = not is_dynamo_compiling() and peek_interpreter_stack() is not None
+        result = transforms.call(self, self.encoded(named)) if is_transformed else self.op(*self.encoded(named))
         return result if self.returns != "Tensor[]" else result[0] if len(result) == 1 else tuple(result)
 
     def _copied_into(self, out: Tensor, named: Arguments, run: Callable[[Arguments], Tensor]) -> Tensor:
         result = run({**named, "out": None, "out_dtype": named.get("out_dtype") or out.dtype})
         if result.requires_grad:
             raise ValueError("an input requires a gradient, which a call with out= has not; drop out=")
-        if out.dtype != result.dtype or (out.numel() and out.shape != result.shape):
-            raise ValueError(
-                f"out is {tuple(out.shape)} of {out.dtype}, but the result is {tuple(result.shape)} of {result.dtype}"
-            )
-        return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+        return checked_out(out, tuple(result.shape), result.dtype).copy_(result)
 
     def encoded(self, named: Arguments) -> tuple[Any, ...]:
         """The op's arguments, from the function's."""
         captured: list[Tensor] = []
-        options = flatten({name: named[name] for name in named if name not in self.tensors}, captured)
+        options = flatten({name: named[name] for name in named if name not in self.tensors} | self._stamp, captured)
         return *[named.get(name) for name in self.tensors], captured, to_text(options)
 
     def decoded(self, inputs: Sequence[Any]) -> Arguments:
         *tensors, captured, options = inputs
-        return dict(zip(self.tensors, tensors, strict=True)) | from_text(options, captured)
+        named = dict(zip(self.tensors, tensors, strict=True)) | from_text(options, captured)
+        named.pop(_STAMP, None)
+        return named
 
     def _as_declared(self, result: Any) -> Any:
         return result if self.returns != "Tensor[]" else [result] if isinstance(result, Tensor) else list(result)
@@ -272,22 +293,34 @@ class Operator:
     def _fake(self, *inputs: Any) -> Any:
         return self._as_declared(_for_shapes(lambda: self.function(**self.decoded(inputs))))
 
-    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def require_gradient(self, inputs: Sequence[Any]) -> None:
         reason = self.refusal and self.refusal(self.decoded(inputs))
         if reason or self.gradient is None:
             raise ValueError(
                 f"an input requires a gradient, but {reason or self.name + ' has no backward pass'}; call it under "
                 "torch.no_grad(), or detach the inputs"
             )
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        self.require_gradient(inputs)
         ctx.save_for_backward(*inputs[:-2])
         ctx.options = inputs[-1]
 
-    def _backward(self, ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    def backward(self, ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         needed = {name for name, needs in zip(self.tensors, ctx.needs_input_grad, strict=False) if needs}
         arguments = self.decoded([*ctx.saved_tensors, [], ctx.options])
         with torch.autocast("cpu" if grad.is_meta else grad.device.type, enabled=False):
             gradients = self.gradient(grad, needed, **arguments)  # type: ignore[misc]
         return *(gradients.get(name) for name in self.tensors), [], None
+
+
+def _digest(function: Any) -> str:
+    """It changes with the function's code, and with the file that defines it, where its helpers may be."""
+    code = getattr(inspect.unwrap(getattr(function, "func", function)), "__code__", None)
+    if code is None:
+        return ""
+    linecache.checkcache(code.co_filename)
+    return hashlib.sha256("".join(linecache.getlines(code.co_filename)).encode() or marshal.dumps(code)).hexdigest()[:12]
 
 
 def _for_shapes(run: Callable[[], Any]) -> Any:
