@@ -7,6 +7,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if PyTorch imported it later, its default arguments would keep the group alive
 import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -44,6 +45,7 @@ def main():
             flush=True,
         )
     dist.barrier()  # so that no rank leaves while a collective is still under way
+    mesh._pg_registry.clear()  # DTensor caches the mesh; gloo's threads must end before the interpreter does
     dist.destroy_process_group()
     if not error < 0.02:
         raise SystemExit("The output or a gradient is wrong.")
@@ -51,4 +53,3 @@ def main():
 
 if __name__ == "__main__":
     main()
-    os._exit(0)  # DTensor keeps gloo's threads alive, and they can abort an interpreter that is shutting down

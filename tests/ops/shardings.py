@@ -47,4 +47,4 @@ for each in model, torch.compile(model, fullgraph=True, backend="aot_eager"):
 os.write(1, b"checked\n")
 dist.barrier()
 dist.destroy_process_group()
-os._exit(0)  # DTensor keeps gloo's threads alive, and they can abort an interpreter that is shutting down
+os._exit(0)  # compiled code keeps gloo's threads alive, and they can abort an interpreter that is shutting down
