@@ -15,9 +15,6 @@ from tl_mma.layouts.checks import as_int, progression, require_one_of, unknown
 from tl_mma.layouts.smem import SWIZZLE_BYTES
 from tl_mma.layouts.swizzle import HARDWARE_SWIZZLES
 from tl_mma.ops.matmul import MAX_EXTENT
-from tl_mma.ops.selection import problem_of, ranked_configs, tuned_config
-from tl_mma.runtime.devices import choose_chip
-from tl_mma.schedules import as_chip
 
 Run = Callable[[argparse.Namespace], None]
 
@@ -262,18 +259,10 @@ def plan(parser: argparse.ArgumentParser) -> Run:
     parser.add_argument("--top", type=int, default=5, metavar="COUNT", help="how many candidates to list (default: 5)")
 
     def run(arguments: argparse.Namespace) -> None:
-        on_gpu = torch.cuda.is_available() and not arguments.target
-        chip = choose_chip(None, None) if on_gpu else as_chip(arguments.target or "sm_90a")
         op, tensors, options = _product(arguments, "meta")
-        problem = problem_of(lambda: op(*tensors, **options, batch_invariant=arguments.batch_invariant), chip)
-        ranked = ranked_configs(problem, _fixed(arguments.set))[: as_int(arguments.top, "--top")]
-        tuned = None if arguments.set else tuned_config(problem)
-        config = tuned or ranked[0][1]
-        if problem.k != tensors[0].shape[-1]:
-            print("The weight's rows start off 16 bytes, so evenly spaced rows are taken together, in products of")
-        print(f"{problem}\n{'Tuned' if tuned else 'Chosen'}: {config}\n{config.rules.explain(config, problem)}\n")
-        title = "Predicted times" + ("" if chip.target == "sm_90a" else f", by a model that no {chip} has checked")
-        print("\n".join([f"{title}:", *(f"{time_us:10.1f} us  {each}" for time_us, each in ranked)]))
+        options |= {"batch_invariant": True} if arguments.batch_invariant else {}
+        top, fixed = as_int(arguments.top, "--top"), _fixed(arguments.set)
+        print(ops.plan(op, *tensors, candidates=top, fixed=fixed, target=arguments.target, **options))
 
     return run
 

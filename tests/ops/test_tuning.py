@@ -2,7 +2,9 @@
 
 import json
 import shlex
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +14,9 @@ from tests.support import assert_exact, product
 from tl_mma.cli import main
 from tl_mma.ops import selection
 from tl_mma.ops.operator import forget_plans
+from tl_mma.ops.planning import Call
 from tl_mma.ops.tuning import leading_configs
-from tl_mma.schedules import MatmulConfig, MatmulProblem, as_chip
+from tl_mma.schedules import MatmulConfig, MatmulProblem
 
 PROBLEM = MatmulProblem(16, 256, 512)
 ODD = MatmulConfig((64, 48, 32), num_consumer=1, num_pipeline_stages=3, cluster_shape=(1, 1, 2))
@@ -76,6 +79,26 @@ def test_a_stored_config_is_used_except_under_batch_invariant(capsys, monkeypatc
     assert selection.tuned_config(replace(PROBLEM, target=replace(PROBLEM.chip, num_sms=114))) is None
 
 
+def test_a_result_stored_by_the_first_release_is_still_used(tmp_path, caplog):
+    """The file is as that release wrote it. Fields that it lacks take their defaults."""
+    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "tl_mma-tuning")
+    a, weight = (torch.empty(rows, 512, dtype=torch.bfloat16, device="meta") for rows in (16, 256))
+    (planned,) = tl_mma.plan(tl_mma.matmul, a, weight.T, target="sm_90a").products
+    assert (planned.source, planned.config) == ("Tuned", ODD)
+    assert not caplog.text
+
+
+def test_plan_covers_whatever_a_call_launches():
+    a, weight = (torch.empty(rows, 1027, dtype=torch.bfloat16, device="meta") for rows in (2, 8195))
+    staggered = tl_mma.plan(tl_mma.matmul, a, weight.T, target="sm_90a")
+    assert sum(each.problem.batch * each.problem.n for each in staggered.products) == 8195
+    assert staggered.kernels.count("hopper_matmul") == len(staggered.products)
+    packed = tl_mma.pack_int4(torch.zeros(64, 128, dtype=torch.uint8), torch.ones(64, 1).half())
+    assert "int4_by_128" in str(tl_mma.plan(tl_mma.int4_linear, torch.ones(3, 128).half(), packed))
+    q = torch.empty(1, 1, 64, 64, dtype=torch.float16, device="meta")
+    assert "attention" in str(tl_mma.plan(tl_mma.attention, q, q, q))
+
+
 def edited(**changes):
     return lambda text: json.dumps({key: changes.get(key, value) for key, value in json.loads(text).items()})
 
@@ -109,9 +132,7 @@ def test_an_entry_saved_by_an_editor_reads_the_same(encoding):
 
 def test_the_leading_configs_are_compiled(tmp_path):
     a, weight = (torch.empty(rows, 512, dtype=torch.bfloat16, device="meta") for rows in (16, 256))
-    call = lambda config: tl_mma.matmul(a, weight.T, config=config)  # noqa: E731
-    problem, configs = leading_configs(call, as_chip("sm_90a"), 2, {"band_rows": 3})
-    assert problem == PROBLEM
+    configs = leading_configs(Call.of("tune", tl_mma.matmul, (a, weight.T), {}), PROBLEM, 2, {"band_rows": 3})
     assert list(configs) == [config for _, config in MatmulConfig.rank(16, 256, 512, band_rows=3)[:2]]
     assert len(list(tmp_path.rglob("*.so"))) >= 2
 
@@ -127,4 +148,15 @@ def test_tune_keeps_the_fastest(machine):
     tuning = tl_mma.tune(tl_mma.matmul, a, weight.T, candidates=3)
     assert tuning.times_us[tuning.config] <= 1.02 * min(tuning.times_us.values())
     assert selection.tuned_config(tuning.problem) == tuning.config
+    assert_exact(tl_mma.matmul(a, weight.T), product(a, weight.T))
+
+
+@pytest.mark.gpu
+def test_tune_covers_every_product_of_a_call(machine):
+    a, weight = machine.integers(2, 1027), machine.integers(8195, 1027)
+    tuning = tl_mma.tune(tl_mma.matmul, a, weight.T, candidates=2)
+    products = tl_mma.plan(tl_mma.matmul, a, weight.T).products
+    assert [(each.source, each.config) for each in products] == [
+        ("Tuned", each.config) for each in (tuning, *tuning.others)
+    ]
     assert_exact(tl_mma.matmul(a, weight.T), product(a, weight.T))

@@ -24,8 +24,7 @@ from tl_mma.ops.arguments import Opaque, constant, flatten, from_text, rebuild, 
 from tl_mma.ops.strided import may_overlap
 from tl_mma.runtime import plans
 from tl_mma.runtime.ahead import Collector
-from tl_mma.runtime.devices import chip_of_gpu, device_of, intercepted_by, interceptor
-from tl_mma.schedules import as_chip
+from tl_mma.runtime.devices import default_chip, device_of, intercepted_by, interceptor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Arguments = dict[str, Any]
@@ -128,7 +127,7 @@ class Operator:
         @wraps(self.function)
         def call(*arguments: Any, **keywords: Any) -> Any:
             if is_dynamo_compiling():
-                return self._dispatched(self._cast(self._named(arguments, keywords)))
+                return self._dispatched(self.cast(self.named(arguments, keywords)))
             if forward_ad._current_level >= 0:
                 self._refuse_tangents([*arguments, *keywords.values()])
             if shortcuts and not keywords and not interceptor.get():
@@ -144,9 +143,9 @@ class Operator:
                         else:
                             return replay(*arguments)
             if _is_any_autocast_enabled():
-                arguments, keywords = (), self._cast(self._named(arguments, keywords))
+                arguments, keywords = (), self.cast(self.named(arguments, keywords))
             if (_len_torch_dispatch_stack() and not interceptor.get()) or peek_interpreter_stack() is not None:
-                return self._dispatched(self._named(arguments, keywords))
+                return self._dispatched(self.named(arguments, keywords))
             return planned(arguments, keywords, True)
 
         call.operator = self  # type: ignore[attr-defined]
@@ -175,11 +174,11 @@ class Operator:
             return self._unplanned(arguments, keywords)
         if key is _LONG_WAY:
             if keywords or isinstance(each, Tensor):
-                return self._dispatched(self._named(arguments, keywords))
-            return self._planned((), self._named(arguments, keywords), above_autograd)  # as keywords, they get split
+                return self._dispatched(self.named(arguments, keywords))
+            return self._planned((), self.named(arguments, keywords), above_autograd)  # as keywords, they get split
         if "out" in keywords and self._is_output(out := keywords["out"]):
             if _shares_memory(out, tensors):
-                return self._copied_into(out, self._named(arguments, keywords), self._planned_by_name)
+                return self._copied_into(out, self.named(arguments, keywords), self._planned_by_name)
             torch._C._increment_version((out,))
         if interceptor.get():
             return self.function(*arguments, **keywords)
@@ -188,7 +187,7 @@ class Operator:
     def _planned_in_place(self, arguments: tuple[Any, ...], keywords: Arguments, above_autograd: bool) -> None:
         """Autograd learns of the writes, so that it refuses a backward pass that needs the old values."""
         self._planned(arguments, keywords, above_autograd)
-        named = self._named(arguments, keywords)
+        named = self.named(arguments, keywords)
         torch._C._increment_version([named[name] for name in self.written])
 
     def _is_output(self, out: Any) -> bool:
@@ -197,7 +196,7 @@ class Operator:
 
     def _unplanned(self, arguments: tuple[Any, ...], keywords: Arguments) -> Any:
         if self._is_output(keywords.get("out")):
-            return self._copied_into(keywords["out"], self._named(arguments, keywords), self._planned_by_name)
+            return self._copied_into(keywords["out"], self.named(arguments, keywords), self._planned_by_name)
         # Kernels read memory as it is, without the sign that a view such as `x.conj().imag` has yet to apply.
         arguments, keywords = tree_map_only(Tensor, Tensor.resolve_neg, (arguments, keywords))
         return self.function(*arguments, **keywords)
@@ -206,13 +205,7 @@ class Operator:
         return self._planned((), named, False)
 
     def _plan(self, key: Any, arguments: tuple[Any, ...], keywords: Arguments) -> Callable[..., Any]:
-        tensors: list[Tensor] = []
-        flat = flatten([arguments, keywords], tensors)
-
-        def run(others: Sequence[Tensor]) -> Any:
-            positional, named = rebuild(flat, iter(others))
-            return self.function(*positional, **named)
-
+        run, tensors = self.apart(arguments, keywords)
         device = device_of(tensors)
         if device is None or device.type == "meta":
             return lambda *others: _for_shapes(lambda: run(others))
@@ -237,13 +230,24 @@ class Operator:
         if any(isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in values):
             raise ValueError(f"an input has a tangent, but {self.name} has no forward-mode derivative; use backward()")
 
-    def _named(self, arguments: tuple[Any, ...], keywords: Arguments) -> Arguments:
+    def apart(self, arguments: tuple[Any, ...], keywords: Arguments) -> tuple[Callable[..., Any], list[Tensor]]:
+        """A call as a function of a list of its tensors, with no plan or autocast, and that list."""
+        tensors: list[Tensor] = []
+        flat = flatten([arguments, keywords], tensors)
+
+        def run(others: Sequence[Tensor]) -> Any:
+            positional, named = rebuild(flat, iter(others))
+            return self.function(*positional, **named)
+
+        return run, tensors
+
+    def named(self, arguments: tuple[Any, ...], keywords: Arguments) -> Arguments:
         names = self.positional[: len(arguments)]
         if len(names) < len(arguments) or any(name in keywords for name in names):
             raise TypeError(f"{self.name} takes {', '.join(self.positional)} once each, and the rest by keyword")
         return {**dict(zip(names, arguments, strict=True)), **keywords}
 
-    def _cast(self, named: Arguments) -> Arguments:
+    def cast(self, named: Arguments) -> Arguments:
         """Autocast, which as in PyTorch leaves f64 alone, and calls with `out`."""
         for name in self.autocast if named.get("out") is None else ():
             value = named.get(name)
@@ -320,13 +324,15 @@ def _digest(function: Any) -> str:
     if code is None:
         return ""
     linecache.checkcache(code.co_filename)
-    return hashlib.sha256("".join(linecache.getlines(code.co_filename)).encode() or marshal.dumps(code)).hexdigest()[:12]
+    return hashlib.sha256("".join(linecache.getlines(code.co_filename)).encode() or marshal.dumps(code)).hexdigest()[
+        :12
+    ]
 
 
 def _for_shapes(run: Callable[[], Any]) -> Any:
     if interceptor.get():  # meta tensors under `ahead_of_time`
         return run()
-    with intercepted_by(_ShapesOnly(chip_of_gpu(0) if torch.cuda.is_available() else as_chip("sm_90a"))):
+    with intercepted_by(_ShapesOnly(default_chip())):
         return run()
 
 

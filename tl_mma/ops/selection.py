@@ -1,8 +1,9 @@
 """Which config a product gets: the caller's, a tuned one, or the cost model's."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -11,25 +12,28 @@ from tl_mma.layouts import DType
 from tl_mma.layouts.checks import unknown
 from tl_mma.ops.operator import forget_plans
 from tl_mma.runtime import store
-from tl_mma.runtime.ahead import Collector
-from tl_mma.runtime.devices import intercepted_by
 from tl_mma.schedules import Chip, MatmulConfig, MatmulProblem, PdlLevel
 
-_problems: ContextVar[list[MatmulProblem] | None] = ContextVar("problems", default=None)
+
+@dataclass
+class Trial:
+    """Configs to use in place of the defaults, and a note of every product that has asked for one."""
+
+    configs: dict[MatmulProblem, MatmulConfig] = field(default_factory=dict)
+    chosen: dict[MatmulProblem, MatmulConfig] = field(default_factory=dict)
 
 
-def problem_of(call: Callable[[], Any], chip: Chip) -> MatmulProblem:
-    """The product that a call of an op would choose a config for. Nothing is launched."""
-    problems: list[MatmulProblem] = []
-    token = _problems.set(problems)
+_trial: ContextVar[Trial | None] = ContextVar("trial", default=None)
+
+
+@contextmanager
+def trying(configs: dict[MatmulProblem, MatmulConfig]) -> Iterator[Trial]:
+    """For calls that are intercepted. An op's own plans would neither see these configs, nor should keep them."""
+    token = _trial.set(trial := Trial(configs))
     try:
-        with intercepted_by(Collector(chip)):
-            call()
+        yield trial
     finally:
-        _problems.reset(token)
-    if not problems:
-        raise ValueError("this call is empty, or runs no kernel that takes a MatmulConfig")
-    return problems[0]
+        _trial.reset(token)
 
 
 def ranked_configs(problem: MatmulProblem, fixed: dict[str, Any]) -> list[tuple[float, MatmulConfig]]:
@@ -41,11 +45,12 @@ def ranked_configs(problem: MatmulProblem, fixed: dict[str, Any]) -> list[tuple[
 
 
 def choose_config(problem: MatmulProblem, given: MatmulConfig | None) -> MatmulConfig:
-    if (problems := _problems.get()) is not None:
-        problems.append(problem)
+    trial = _trial.get() or Trial()
+    given = trial.configs.get(problem, given)
     if given is not None and not isinstance(given, MatmulConfig):
         raise TypeError(f"config is {given!r}, but must be a tl_mma.schedules.MatmulConfig")
-    return _default(problem) if given is None else _adapted(problem, given)
+    trial.chosen[problem] = _default(problem) if given is None else _adapted(problem, given)
+    return trial.chosen[problem]
 
 
 @lru_cache(maxsize=4096)

@@ -21,12 +21,14 @@ class Collector:
     """Notes the kernels that calls would launch on `chip`, and launches none."""
 
     chip: Chip
-    kernels: list[Kernel] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)  # each once
+    launches: list[Kernel] = field(default_factory=list)
     device = None
 
     def launch(self, kernel: Kernel, arguments: Sequence[Any]) -> Any:
         if kernel not in self.kernels:
             self.kernels.append(kernel)
+        self.launches.append(kernel)
         return kernel.empty_outputs(arguments)
 
 

@@ -50,6 +50,11 @@ def chip_of_gpu(index: int) -> Chip:
     return replace(chip, num_sms=properties.multi_processor_count)
 
 
+def default_chip() -> Chip:
+    """For calls that run nothing and name no target."""
+    return chip_of_gpu(0) if torch.cuda.is_available() else as_chip("sm_90a")
+
+
 def device_of(arguments: Iterable[Any]) -> torch.device | None:
     """The one device that the tensors among `arguments` are on; None if there are no tensors."""
     devices = {argument.device for argument in arguments if isinstance(argument, torch.Tensor)}
