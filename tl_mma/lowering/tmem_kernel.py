@@ -90,11 +90,7 @@ def _statements(emit: Callable[[], None], span: Any = None) -> list[Any]:
         emit()
     body = builder.get().body
     post_order_visit(body, lambda node: set_stmt_span(node, span) if isinstance(node, tirx.Stmt) else None)
-    return _flat(body)
-
-
-def _flat(statement: Any) -> list[Any]:
-    return list(statement.seq) if isinstance(statement, tirx.SeqStmt) else [statement]
+    return tirx.stmt_list(body)
 
 
 def supply_state(function: Any) -> Any:
@@ -128,7 +124,7 @@ def supply_state(function: Any) -> Any:
             body = [
                 *map(tirx.AllocBuffer, (state.barriers, state.parities, state.last_barrier)),
                 *_statements(lambda: state.open(thread), span),
-                *_flat(node.body),
+                *tirx.stmt_list(node.body),
                 *_statements(lambda: state.close(thread), span),
             ]
             return tirx.AttrStmt(node.node, node.attr_key, node.value, tirx.SeqStmt(body), span)
