@@ -17,7 +17,10 @@ class Linear(torch.nn.Linear):
         self.batch_invariant, self.target = batch_invariant, target
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return matmul(input, self.weight.T, bias=self.bias, batch_invariant=self.batch_invariant, target=self.target)
+        bias = self.bias
+        if bias is None and self.target is None and not self.batch_invariant:  # a call with no options is the quickest
+            return matmul(input, self.weight.T)
+        return matmul(input, self.weight.T, bias=bias, batch_invariant=self.batch_invariant, target=self.target)
 
 
 def swap_linears(model: Module, *, batch_invariant: bool = False, target: Any = None) -> Module:
