@@ -6,7 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 import tl_mma
+from tl_mma.ops.planning import Call
+from tl_mma.schedules import MatmulConfig
 
 PROGRAM = """
 import sys
@@ -62,3 +66,11 @@ def test_a_change_to_the_lowering_is_never_served_from_the_cache(tmp_path):
     emitter.write_text(emitter.read_text().replace('"wgmma_commit"', '"wgmma_commit_changed"'))
     assert "wgmma_commit_changed" not in before
     assert "wgmma_commit_changed" in source_of(tmp_path, "ours", copy.parent)
+
+
+def test_a_cluster_starts_without_a_fence_as_wide_as_the_gpu():
+    config = MatmulConfig((64, 16, 64), num_consumer=1, swap_ab=True, cluster_shape=(1, 1, 2))
+    a = torch.empty(64, 64, dtype=torch.bfloat16, device="meta")
+    (kernel,), _ = Call.of("plan", tl_mma.matmul, (a, a.T), {"config": config, "target": "sm_90a"}).launches()
+    assert "UCGABAR_WAIT" in kernel.disassembly
+    assert "MEMBAR.ALL.GPU" not in kernel.disassembly

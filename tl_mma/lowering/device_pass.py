@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import tilelang.language as T
@@ -19,6 +20,7 @@ tirx = tvm.tirx
 _SWIZZLE_PERIOD_BYTES = 1024
 _ROLE = "warp_specialize"
 _ALIGNMENTS = "tl.smem_alignment_map"
+_FINISHED = "tl_mma.finished"
 _TMA_LOADS = ("tl.tma_load", "tl.tma_load_multicast", "tl.tma_load_im2col", "tl.tma_load_gather4")
 
 
@@ -118,7 +120,31 @@ def finish_kernel(function: Any, survey: Survey) -> Any:
     alignments = dict(function.attrs.get(_ALIGNMENTS, {}))
     alignments |= {name: tirx.IntImm("int32", _SWIZZLE_PERIOD_BYTES) for name in sorted(survey.addressed)}
     body = tirx.AttrStmt(0, "pragma_import_c", tirx.StringImm(source), body)
-    return function.with_body(body).with_attr(_ALIGNMENTS, alignments)
+    return function.with_body(body).with_attr({_ALIGNMENTS: alignments, _FINISHED: True})
+
+
+def relax_first_cluster_sync(function: Any) -> Any:
+    """Drop the GPU-wide fence from the sync after barriers are initialised, which have a fence of their own.
+
+    TileLang's passes know only their own sync, so this must come after them.
+    """
+
+    def name(statement: Any) -> str:
+        return getattr(getattr(getattr(statement, "value", None), "op", None), "name", "")
+
+    def rewrite(sequence: Any) -> Any:
+        statements = tirx.stmt_list(sequence)
+        for index, (fence, sync) in enumerate(pairwise(statements), 1):
+            is_pair = (name(fence), name(sync)) == ("tl.ptx_fence_barrier_init", "tirx.tvm_storage_sync")
+            if is_pair and sync.value.args[0].value == "cluster":
+                calls = T.sync_threads(), T.cluster_arrive_relaxed(), T.cluster_wait()
+                relaxed = [tirx.Evaluate(call, get_stmt_span(sync)) for call in calls]
+                return _sequence(*statements[:index], *relaxed, *statements[index + 1 :])
+        return None
+
+    if _FINISHED not in function.attrs or "cluster_dims" not in function.attrs:
+        return function
+    return function.with_body(ir_transform(function.body, None, rewrite, ["tirx.SeqStmt"]))
 
 
 def _chain_roles(sequence: Any) -> Any:

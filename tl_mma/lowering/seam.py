@@ -16,7 +16,7 @@ from tvm.script.ir_builder import tirx as build
 from tl_mma.lowering import block_scales, tmem_kernel, tmem_moves, tmem_ops, wgmma
 from tl_mma.lowering.buffers import shared_layout
 from tl_mma.lowering.descriptor_operands import with_layout
-from tl_mma.lowering.device_pass import Survey, finish_kernel
+from tl_mma.lowering.device_pass import Survey, finish_kernel, relax_first_cluster_sync
 from tl_mma.lowering.families import FAMILIES, plan_multiply
 from tl_mma.lowering.multiply import Multiply, MultiplyError, Plan, Site
 from tl_mma.lowering.operand_layouts import withheld_layouts, withholding
@@ -186,7 +186,7 @@ def _last_pass() -> Any:
         module = _stock_last_pass()(module)
         for name, function in list(module.functions.items()):
             if "tirx.is_global_func" in function.attrs:
-                module.update_func(name, branch_on_warps(function))
+                module.update_func(name, relax_first_cluster_sync(branch_on_warps(function)))
         return module
 
     return run
