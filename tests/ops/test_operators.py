@@ -265,6 +265,14 @@ def test_torch_func(machine):
         torch.func.grad(lambda b: ours(a, b, epilogue=lambda x: 2 * x).sum())(b)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
+def test_jit_trace_records_the_op_even_after_a_warm_call(machine):
+    a, b, other = machine.integers(16, 64), machine.integers(64, 32), machine.integers(16, 64)
+    multiply = partial(tl_mma.matmul, b=b, config=SMALL, target=machine.target)
+    multiply(a)
+    assert_exact(torch.jit.trace(lambda a: multiply(a), a)(other), product(other, b))
+
+
 def test_attention_is_an_op(machine):
     q, k, v = (machine.normal(1, 2, 16, 64) for _ in range(3))
     slopes = torch.tensor([0.5, 0.25], device=machine.device)

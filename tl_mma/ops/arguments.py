@@ -84,8 +84,8 @@ def flatten(value: Any, tensors: list[torch.Tensor]) -> Flat:
     elif isinstance(value, tvm.target.Target):
         return "object", _key_of(value)
     raise Opaque(
-        f"a {type(value).__name__} cannot be an argument of a compiled or differentiable tl_mma op, or be read by a "
-        "function that is one; copy the numbers and tensors that are needed into local variables"
+        f"a {type(value).__name__} cannot be an argument of a tl_mma op that is compiled, differentiated, planned or "
+        "tuned, or be read by a function that is one; copy the numbers and tensors that are needed into local variables"
     )
 
 

@@ -205,6 +205,8 @@ class Operator:
         return self._planned((), named, False)
 
     def _plan(self, key: Any, arguments: tuple[Any, ...], keywords: Arguments) -> Callable[..., Any]:
+        if torch.jit.is_tracing():  # sizes are then tensors, so no key was found
+            return lambda *_: self._dispatched(self.named(arguments, keywords))
         run, tensors = self.apart(arguments, keywords)
         device = device_of(tensors)
         if device is None or device.type == "meta":
@@ -228,7 +230,7 @@ class Operator:
     def _refuse_tangents(self, values: list[Any]) -> None:
         """PyTorch would drop them without a word."""
         if any(isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in values):
-            raise ValueError(f"an input has a tangent, but {self.name} has no forward-mode derivative; use backward()")
+            raise transforms.no_forward_mode(self.name)
 
     def apart(self, arguments: tuple[Any, ...], keywords: Arguments) -> tuple[Callable[..., Any], list[Tensor]]:
         """A call as a function of a list of its tensors, with no plan or autocast, and that list."""

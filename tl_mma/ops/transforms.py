@@ -1,6 +1,6 @@
 """An op under `torch.vmap` and `torch.func`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -48,6 +48,14 @@ class _WithGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         return *ctx.operator.backward(ctx, *grads)[:-2], None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise no_forward_mode(ctx.operator.name)
+
+
+def no_forward_mode(name: str) -> ValueError:
+    return ValueError(f"an input has a tangent, but {name} has no forward-mode derivative; use backward() or jacrev")
 
 
 def call(operator: Any, inputs: tuple[Any, ...]) -> Any:
