@@ -17,7 +17,7 @@ from benchmarks.families.matmul import fresh_large, fresh_rows, product
 from tl_mma.runtime.timing import race, rotated
 from tl_mma.schedules import MatmulConfig, MatmulProblem
 from tl_mma.schedules.hopper_cost import H100, Rates, estimate
-from tl_mma.schedules.hopper_matmul import fits_twice
+from tl_mma.schedules.hopper_matmul import fits_twice, ring_stages
 
 DRAWS = {
     "decode": (partial(fresh_rows, low=1, high=64), 24),
@@ -52,7 +52,9 @@ def fit(rows):
     def residuals(logs):
         errors = [0.03 * logs]
         for problem, configs, times in rows:
-            error = np.log([estimate(each, problem, fits_twice(each), rates(logs)).total_us for each in configs])
+            error = np.log(
+                [estimate(each, problem, fits_twice(each), ring_stages(each), rates(logs)).total_us for each in configs]
+            )
             error -= np.log(times)
             errors.append(error - 0.7 * error.mean())
         return np.concatenate(errors)

@@ -22,6 +22,7 @@ def gemm(A, B, BM=128, BN=256, BK=64):
                     with ring.produce() as stage:
                         stage.load(A[m * BM, k * BK], stage.a)
                         stage.load(B[n * BN, k * BK], stage.b)
+            ring.drain()
 
         with tl_mma.role("multiply", threads=256, registers=232):
             acc = tl_mma.alloc_accumulator((BM, BN), T.float32)

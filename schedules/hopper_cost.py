@@ -70,7 +70,7 @@ def _rows_of_tiles(rows: int, tile_rows: int, groups: int) -> tuple[float, float
 
 def _threads_us(config: "MatmulConfig", blocks_per_sm: int, rates: Rates) -> list[float]:
     """The limits on a step that come from promoting sums or dequantising weights."""
-    (tile_m, tile_n, _), form = config.block_tile_shape, config.operands
+    (tile_m, tile_n), form = config.used_tile, config.operands
     blocks = tile_m / 64 / config.consumers_per_tile  # of 64 rows, in each warpgroup
     multiply_us = config.k_step * config.dtype.bits / 256 * tile_n / 2 / rates.cycles_per_us
     if form.int4_groups:
@@ -83,10 +83,12 @@ def _threads_us(config: "MatmulConfig", blocks_per_sm: int, rates: Rates) -> lis
     return []
 
 
-def estimate(config: "MatmulConfig", problem: MatmulProblem, fits_twice: bool, rates: Rates = H100) -> Estimate:
+def estimate(
+    config: "MatmulConfig", problem: MatmulProblem, fits_twice: bool, stages: int, rates: Rates = H100
+) -> Estimate:
     form, order, element_bytes = config.operands, -1 if config.swap_ab else 1, config.dtype.bits / 8
     (rows, columns), (lefts, rights) = (problem.m, problem.n)[::order], (len(form.left), len(form.right))[::order]
-    (tile_m, tile_n, _), (cluster_m, cluster_n, cluster_k) = config.block_tile_shape, config.cluster_shape
+    (tile_m, tile_n), (cluster_m, cluster_n, cluster_k) = config.used_tile, config.cluster_shape
     cluster_blocks, copies = math.prod(config.cluster_shape), problem.batch * config.num_k_partitions
     cluster_rows, weights = _rows_of_tiles(rows, tile_m * cluster_m, problem.groups)
     clusters = copies * math.ceil(cluster_rows) * math.ceil(columns / tile_n / cluster_n)
@@ -108,7 +110,7 @@ def estimate(config: "MatmulConfig", problem: MatmulProblem, fits_twice: bool, r
     step_limits = [
         blocks_per_sm * instructions * cycles / rates.cycles_per_us,
         blocks_per_sm * (left_bytes + right_bytes) / rates.sm_bytes_per_us,
-        rates.load_latency_us / max(1, config.num_pipeline_stages / config.k_group_size - 1),
+        rates.load_latency_us / max(1, stages - 1),
         *_threads_us(config, blocks_per_sm, rates),
     ]
     multiply_us = steps * _soft_maximum(step_limits, rates.step_sharpness)

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 SLICE_BYTES = 2 * KIB  # 16 rows of one 128-byte swizzle
 _BARRIER_BYTES = KIB  # the barriers come first, and the tiles after them start on a swizzle period
 _MAX_CLUSTER_BLOCKS = 8
-_MAX_ACCUMULATOR_REGISTERS = 192  # of a consumer's 232
+REGISTER_BUDGETS = {2: (40, 232), 3: (32, 160)}  # of a loading and a multiplying thread, by the number of consumers
+_MAX_ACCUMULATOR_REGISTERS = {1: 192, 2: 192, 3: 112}
 _HALF_SM_BYTES = 113 * KIB
 _ROW_BYTES = 128  # the widest swizzle
 _MAX_STAGES = 16
@@ -33,7 +34,7 @@ def staging_bytes_per_warp(wave_shape: tuple[int, int]) -> int:
 
 def check(config: "MatmulConfig") -> None:
     tile_m, tile_n, tile_k = config.block_tile_shape
-    require_one_of(config.num_consumer, (2,) if config.ping_pong else (1, 2), "num_consumer")
+    require_one_of(config.num_consumer, (2,) if config.ping_pong else (1, 2, 3), "num_consumer")
     require_multiple(
         tile_m, 64 * config.consumers_per_tile, "M of block_tile_shape", "64 rows for each consumer of a tile"
     )
@@ -46,10 +47,23 @@ def check(config: "MatmulConfig") -> None:
             require_one_of(extent, {getattr(atom, axis) for atom in atoms}, f"{axis.upper()} of mma_shape")
         require_multiple(tile_n, config.mma_shape[1], "N of block_tile_shape", "N of mma_shape")
     require_one_of(config.blocks_per_sm, (1, 2) if fits_twice(config) else (1,), "blocks_per_sm at this tile and depth")
-    if (registers := _accumulator_registers(config)) > _MAX_ACCUMULATOR_REGISTERS:
+    if config.tile_width:
+        _check_tile_width(config)
+    if (registers := _accumulator_registers(config)) > (free := _MAX_ACCUMULATOR_REGISTERS[config.num_consumer]):
         raise ValueError(
             f"a {tile_m}x{tile_n} tile takes {registers} accumulator registers in each thread, but at most "
-            f"{_MAX_ACCUMULATOR_REGISTERS} are free; use a smaller tile"
+            f"{free} are free; use a smaller tile"
+        )
+
+
+def _check_tile_width(config: "MatmulConfig") -> None:
+    require_one_of(config.tile_width, config.tile_widths, "tile_width")
+    columns = config.block_tile_shape[1]
+    is_one_instruction = columns <= 256 and (config.mma_shape or config.block_tile_shape)[1] == columns
+    if not is_one_instruction or column_passes(config) > 1 or (config.operands.block_scaled and not config.swap_ab):
+        raise ValueError(
+            f"tile_width is {config.tile_width}, but needs a tile that one instruction spans, and columns that share "
+            "no block scale; leave it at 0"
         )
 
 
@@ -65,7 +79,7 @@ def column_passes(config: "MatmulConfig") -> int:
     """An fp8 tile too large to have both sums and totals in registers is summed in two halves."""
     registers = math.prod(config.block_tile_shape[:2]) // (128 * config.consumers_per_tile)
     may_halve = config.operands.promotes and config.dtype.bits == 8 and config.block_tile_shape[1] % 16 == 0
-    return 2 if may_halve and 2 * registers > _MAX_ACCUMULATOR_REGISTERS else 1
+    return 2 if may_halve and 2 * registers > _MAX_ACCUMULATOR_REGISTERS[config.num_consumer] else 1
 
 
 def fits_twice(config: "MatmulConfig") -> bool:
@@ -73,9 +87,41 @@ def fits_twice(config: "MatmulConfig") -> bool:
     return config.shared_bytes <= _HALF_SM_BYTES and _accumulator_registers(config) * config.num_consumer <= 128
 
 
+def _packs(fields: dict[str, Any], form: Form) -> bool:
+    """Whether narrower tiles get more stages, and stores borrow a stage. That would stall a ping-pong partner."""
+    return bool(fields.get("tile_width")) and not (fields["ping_pong"] or form.block_scaled or form.int4_groups)
+
+
+def packed_ring(config: "MatmulConfig") -> dict[str, int]:
+    """The `Pipeline`'s arguments that pack it, if it is packed."""
+    if not _packs(vars(config), config.operands):
+        return {}
+    slices = 4 * config.num_consumer * SLICE_BYTES  # one for each warp
+    lends_bytes = slices * (2 if _stage_bytes(config, config.tile_widths[0]) >= 2 * slices else 1)
+    stage_bytes = max(lends_bytes, _stage_bytes(config, config.block_tile_shape[1]))
+    free_bytes = config.chip.shared_bytes_per_block - _memory(vars(config), config.operands, config.dtype.bits)[1]
+    stages = config.num_pipeline_stages // config.k_group_size
+    size_bytes = max(2 * stage_bytes, min(stages * stage_bytes, free_bytes // KIB * KIB))
+    return {"size_bytes": size_bytes, "lends_bytes": lends_bytes}
+
+
+def _stage_bytes(config: "MatmulConfig", width: int) -> int:
+    return config.operands.stage_bytes(
+        (config.block_tile_shape[0], width, config.k_step), config.swap_ab, config.dtype.bits
+    )
+
+
+def ring_stages(config: "MatmulConfig") -> int:
+    """How many K steps shared memory holds."""
+    stages, packing = config.num_pipeline_stages // config.k_group_size, packed_ring(config)
+    if not packing:
+        return stages
+    return min(stages, packing["size_bytes"] // max(packing["lends_bytes"], _stage_bytes(config, config.tile_width)))
+
+
 def shared_bytes(config: "MatmulConfig") -> int:
     stage_bytes, other_bytes = _memory(vars(config), config.operands, config.dtype.bits)
-    return config.num_pipeline_stages * stage_bytes + other_bytes
+    return packed_ring(config).get("size_bytes", config.num_pipeline_stages * stage_bytes) + other_bytes
 
 
 def _memory(fields: dict[str, Any], form: Form, bits: int) -> tuple[int, int]:
@@ -83,7 +129,7 @@ def _memory(fields: dict[str, Any], form: Form, bits: int) -> tuple[int, int]:
     (tile_m, tile_n, _), blocks = fields["block_tile_shape"], fields["cluster_shape"][2]
     teams = 2 if fields["ping_pong"] else 1
     warps = 4 * fields["num_consumer"] // teams
-    staging = warps * staging_bytes_per_warp((4 * tile_m // warps, tile_n))
+    staging = warps * staging_bytes_per_warp((4 * tile_m // warps, tile_n)) * (not _packs(fields, form))
     inbox = math.ceil(warps / blocks) * (blocks - 1) * tile_m // warps * tile_n * 4 * form.results
     stage_bytes = form.stage_bytes(fields["block_tile_shape"], fields["swap_ab"], bits)
     return stage_bytes, _BARRIER_BYTES + teams * (staging + inbox) + 4 * (tile_m + tile_n) * form.row_scaled
@@ -97,6 +143,10 @@ def candidate(problem: MatmulProblem, fields: dict[str, Any], half_sm: bool = Fa
     stage_bytes, other_bytes = _memory(fields, FORMS[problem.form], problem.dtype.bits)
     budget = _HALF_SM_BYTES if half_sm else problem.chip.shared_bytes_per_block
     slots: int = max(1, min(_MAX_STAGES, (budget - other_bytes) // stage_bytes // fields["k_group_size"]))
+    if _packs(fields, FORMS[problem.form]) and not half_sm:
+        (tile_m, tile_n, tile_k), swap = fields["block_tile_shape"], fields["swap_ab"]
+        least_bytes = FORMS[problem.form].stage_bytes((tile_m, tile_n // 2 + 8, tile_k), swap, problem.dtype.bits)
+        slots = min(_MAX_STAGES, (budget - other_bytes) // least_bytes // fields["k_group_size"])
     return {"num_pipeline_stages": slots * fields["k_group_size"], "stream_b": True} | fields
 
 
@@ -154,11 +204,11 @@ def candidates(problem: MatmulProblem, fixed: dict[str, Any]) -> Iterator[dict[s
 
 
 def predict_us(config: "MatmulConfig", problem: MatmulProblem) -> float:
-    return estimate(config, problem, fits_twice(config)).total_us
+    return estimate(config, problem, fits_twice(config), ring_stages(config)).total_us
 
 
 def explain(config: "MatmulConfig", problem: MatmulProblem) -> str:
-    work = estimate(config, problem, fits_twice(config))
+    work = estimate(config, problem, fits_twice(config), ring_stages(config))
     limits = sorted(work.limits_us.items(), key=lambda limit: -limit[1])
     return (
         f"{work.tiles} tiles on {work.blocks} blocks: {work.rounds} each, of {work.steps} K steps. "

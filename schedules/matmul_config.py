@@ -52,6 +52,7 @@ class MatmulConfig:
     form: str = "plain"
     target: str = "sm_90a"
     instruction: str = ""  # a family; by default the target's own
+    tile_width: int = 0  # use only one of `tile_widths` of a tile's columns; these configs share one kernel
 
     def __post_init__(self) -> None:
         chip = as_chip(self.target)
@@ -62,7 +63,8 @@ class MatmulConfig:
             given[name] = as_extents(given[name], "MNK", name)
         for name in _COUNTS:
             given[name] = as_int(given[name], name)
-        given["prefetch_steps"] = as_int(self.prefetch_steps, "prefetch_steps", minimum=0)
+        for name in ("prefetch_steps", "tile_width"):
+            given[name] = as_int(given[name], name, minimum=0)
         for name in ("partitioned_multicast", "swap_ab", "ping_pong", "stream_b", "use_tma"):
             if given[name] not in (False, True):
                 raise ValueError(f"{name} is {given[name]!r}, but must be True or False")
@@ -76,6 +78,8 @@ class MatmulConfig:
         require_multiple(self.num_pipeline_stages, self.k_group_size, "num_pipeline_stages", "k_group_size")
         if self.num_k_partitions > 1 and self.operands.results > 1:
             raise ValueError(f"a {self.form} matmul cannot use num_k_partitions; split K with cluster_shape instead")
+        if self.tile_width and self.instruction != "wgmma":
+            raise ValueError(f"tile_width is {self.tile_width}, but {self.instruction} uses whole tiles; leave it at 0")
         self.operands.check(self)
         self.rules.check(self)
         if self.shared_bytes > chip.shared_bytes_per_block:
@@ -140,6 +144,16 @@ class MatmulConfig:
         return 1 if self.ping_pong else self.num_consumer
 
     @property
+    def tile_widths(self) -> range:
+        """What `tile_width` may be: more than half of the tile's columns, in the steps that TMA's boxes allow."""
+        columns, step = self.block_tile_shape[1], 8 * self.cluster_shape[0] ** self.partitioned_multicast
+        return range(columns // 2 // step * step + step, columns + 1, step)
+
+    @property
+    def used_tile(self) -> tuple[int, int]:
+        return self.block_tile_shape[0], self.tile_width or self.block_tile_shape[1]
+
+    @property
     def k_step(self) -> int:
         """The K that one barrier covers."""
         return self.block_tile_shape[2] * self.k_group_size
@@ -152,8 +166,8 @@ class MatmulConfig:
         """The tile, and the fields that differ from their defaults."""
         changed = [
             f"{each.name}={getattr(value, 'name', value)}"
-            for each in fields(self)[1:-1]
-            if (value := getattr(self, each.name)) != each.default
+            for each in fields(self)[1:]
+            if each.name != "instruction" and (value := getattr(self, each.name)) != each.default
         ]
         return ", ".join([f"{'x'.join(map(str, self.block_tile_shape))} on {self.instruction}", *changed])
 

@@ -8,7 +8,7 @@ import torch
 import tl_mma
 from tests.support import assert_assembles, assert_exact, product
 from tl_mma.kernels.hopper_matmul import hopper_matmul
-from tl_mma.kernels.matmul_parts import MatmulSpec
+from tl_mma.kernels.matmul_parts import MatmulSpec, split_config
 from tl_mma.kernels.signature import TensorType
 from tl_mma.schedules import MatmulConfig, PdlLevel, as_chip
 
@@ -35,6 +35,10 @@ CHANGES = [
     {"prefetch_steps": 3},
     {"stream_b": True},
     {"blocks_per_sm": 2},
+    {"block_tile_shape": (192, 64, 64), "num_consumer": 3},
+    {"tile_width": 48},
+    {"tile_width": 72, "block_tile_shape": (128, 128, 64), "cluster_shape": (1, 1, 2)},
+    {"tile_width": 104, "block_tile_shape": (256, 192, 32), "cluster_shape": (1, 2, 1), "swap_ab": True},
 ]
 
 
@@ -68,7 +72,7 @@ def test_each_field(machine, change):
         out, check_guard = machine.guarded(a.shape[0], b.shape[1])
         if machine.device == "cuda":
             torch.cuda.synchronize()
-        kernel(a, b, out)
+        kernel(a, b, out, *split_config(config, *out.shape)[1])
         assert_exact(out, product(a, b))
         check_guard()
     assert kernel.prim_func.script() != kernel_for(BASE, kernel.chip).prim_func.script()

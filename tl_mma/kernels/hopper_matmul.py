@@ -1,14 +1,23 @@
 """Hopper's matmul: persistent and warp-specialised, with sizes and strides as run-time values."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import tilelang.language as T
 
 from tl_mma import language as tl_mma
 from tl_mma.kernels.matmul_parts import MatmulSpec
+from tl_mma.kernels.signature import Place
 from tl_mma.runtime import jit
 from tl_mma.schedules import PdlLevel
-from tl_mma.schedules.hopper_matmul import column_passes, fits_twice
+from tl_mma.schedules.hopper_matmul import REGISTER_BUDGETS, column_passes, fits_twice, packed_ring
+
+
+@T.macro
+def _wait_once_placed(tile: Place) -> None:
+    """The condition always holds. Without it, ptxas would leave working out the tile's place until the epilogue."""
+    if (tile["m"] | tile["n"]) >= 0:
+        T.pdl_sync()
 
 
 # TMA, `store` and the epilogue mind the edges, so nothing needs proving, and Z3 would take most of the lowering.
@@ -16,11 +25,13 @@ from tl_mma.schedules.hopper_matmul import column_passes, fits_twice
 def hopper_matmul(spec: MatmulSpec) -> Any:
     config, pdl = spec.config, spec.config.pdl_level
     teams = 2 if config.ping_pong else 1
-    # Two consumers of a large tile need the registers that a loading warpgroup gives up.
+    # Several consumers of a large tile need the registers that a loading warpgroup gives up.
     trades_registers = config.num_consumer > 1 and not fits_twice(config)
-    load_registers, multiply_registers = (40, 232) if trades_registers else (None, None)
+    load_registers, multiply_registers = REGISTER_BUDGETS[config.num_consumer] if trades_registers else (None, None)
     gathers = config.operands.block_scaled and config.instruction == "wgmma"  # one warp could not do both in time
     threads = 128 * config.num_consumer + (128 if trades_registers else 32 + 32 * gathers)
+    packing: Any = packed_ring(config)
+    lends = bool(packing)
     waits = pdl in (PdlLevel.OVERLAP_AT_END, PdlLevel.OVERLAP_AT_BEGINNING)
 
     @T.prim_func
@@ -29,7 +40,8 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
         with T.Kernel(*problem.grid(config.blocks_per_sm), threads=threads, cluster_dims=config.cluster_shape):
             if fits_twice(config):
                 T.annotate_min_blocks_per_sm(2)
-            ring = tl_mma.Pipeline(config.num_pipeline_stages // config.k_group_size, teams=teams, **problem.slots())
+            stages = config.num_pipeline_stages // config.k_group_size
+            ring = tl_mma.Pipeline(stages, teams=teams, **packing, **problem.slots())
             problem.allocate()
 
             for team in list(range(teams)):
@@ -37,7 +49,7 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                     sums = problem.sums(passes=column_passes(config))
                     for tile in problem.tiles(team, teams):
                         if waits:
-                            T.pdl_sync()
+                            _wait_once_placed(tile)
                         if pdl == PdlLevel.OVERLAP_AT_BEGINNING:
                             T.pdl_trigger()
                         problem.start(tile)
@@ -45,7 +57,8 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                             for step in T.serial(problem.steps(tile)):
                                 with ring.consume() as stage:
                                     sums.add(stage, step == 0, problem.step_start(tile, step))
-                        sums.finish(tile)
+                        with ring.lend() if lends else nullcontext():
+                            sums.finish(tile)
 
             with tl_mma.role("load", 64 if gathers else 1, load_registers):
                 with tl_mma.role("tma", 1):
@@ -56,15 +69,20 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                                     ring.prefetch(**problem.weight_sources(tile, step))
                             break
                     for tile in problem.tiles():
-                        if waits:  # as late as can be, so that all the set-up overlaps the kernel before
-                            T.pdl_sync()
                         for step in T.serial(problem.steps(tile)):
                             with ring.produce() as stage:
+                                if waits:  # noqa: SIM102
+                                    if step == 0:  # outside the loop, ptxas would put the set-up after the wait
+                                        T.pdl_sync()
                                 problem.load(stage, tile, step)
+                        if lends:
+                            with ring.produce():
+                                pass
                     if pdl in (PdlLevel.OVERLAP_AT_END, PdlLevel.NO_WAIT_OVERLAP_AT_END):
                         T.pdl_trigger()
                     if pdl == PdlLevel.NO_WAIT_OVERLAP_AT_END:
                         T.pdl_sync()  # so that whoever waits for this kernel also waits for the one before
+                    ring.drain()
                 if gathers:
                     with tl_mma.role("gather", 32):
                         for tile in problem.tiles():

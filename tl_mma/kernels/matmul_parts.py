@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tilelang.language as T
@@ -33,6 +33,14 @@ class MatmulSpec:
         return type("Matmul", (*self.variations, Matmul), {})(self, ctas)
 
 
+def split_config(config: MatmulConfig, m: int, n: int) -> tuple[MatmulConfig, tuple[int, ...]]:
+    """The config to compile, and the kernel's last arguments. A division there would hold up a block's first load."""
+    if not config.tile_width:
+        return config, ()
+    numbers = config.tile_width // config.tile_widths.step, -(-(m if config.swap_ab else n) // config.tile_width)
+    return replace(config, tile_width=config.tile_widths[-1]), numbers
+
+
 class Matmul:
     """A kernel's parameters, as its tiles see them: under `swap_ab`, the product is out.T = b.T @ a.T.
 
@@ -54,7 +62,12 @@ class Matmul:
 
         self.tile_shape = self.config.block_tile_shape[:2]
         self.extents = dict(zip(self.out.axes[-2:], self.tile_shape, strict=True)) | {"k": self.config.k_step}
+        self.pitches = dict(self.extents)  # from one tile to the next
+        self.columns = None  # those of a tile that are used, if that is a run-time value
         self.counts = [T.ceildiv(self.sizes[axis], self.extents.get(axis, 1)) for axis in self.out.axes]
+        if self.config.tile_width:
+            width_steps, self.counts[-1] = (T.arg(name, T.dynamic(name)) for name in ("width_steps", "column_tiles"))
+            self.columns = self.pitches[self.out.axes[-1]] = width_steps * self.config.tile_widths.step
         # Every split makes the same number of steps. Past the end of K, operands read as zero.
         self.k_steps = T.ceildiv(self.sizes["k"], self.config.k_step * self.config.k_splits)
         self.instruction: Any = self.config.instruction
@@ -88,6 +101,7 @@ class Matmul:
             partitioned=self.config.partitioned_multicast,
             evict="first" if self.config.stream_b and "n" in tensor.axes else "normal",
             zero_fill=tensor.unit_axis != "k",
+            columns=None if self.is_left(name) else self.columns,
         )
 
     def slots(self) -> dict[str, tl_mma.Slot]:
@@ -101,7 +115,7 @@ class Matmul:
         """Loop over the places at which this block's tiles start."""
         for indices in tl_mma.tiles(*self.counts, band_rows=self.config.band_rows, team=team, teams=teams):
             starts = zip(self.out.axes, indices, strict=True)
-            yield self.with_k({axis: index * self.extents.get(axis, 1) for axis, index in starts})
+            yield self.with_k({axis: index * self.pitches.get(axis, 1) for axis, index in starts})
 
     def with_k(self, tile: Place) -> Place:
         """With the start of this block's share of K."""
@@ -169,7 +183,7 @@ class Matmul:
         self.write(tile, sums[0])
 
     def write(self, tile: Place, fragment: Any) -> None:
-        tl_mma.store(fragment, self.out.at(tile), aligned=self.spec.out_is_aligned)
+        tl_mma.store(fragment, self.out.at(tile), aligned=self.spec.out_is_aligned, columns=self.columns)
 
 
 @T.macro

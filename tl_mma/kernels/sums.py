@@ -51,9 +51,10 @@ class Sums:
 
     def multiply(self, a: Any, b: Any, result: int, clear: Any) -> None:
         instruction = None if self._tiling else self._matmul.instruction
-        tl_mma.mma(
-            a, b, self._sums[result], clear_accum=clear, instruction=instruction, tiling=self._tiling, wait=False
-        )
+        options: Any = {"instruction": instruction, "tiling": self._tiling, "wait": False}
+        if self._matmul.columns is not None:
+            options |= {"columns": self._matmul.columns, "widths": self._matmul.config.tile_widths}
+        tl_mma.mma(a, b, self._sums[result], clear_accum=clear, **options)
 
     def factors(self, tiles: Any, start: Place, first_column: int = 0) -> list[Any]:
         return self._matmul.step_factors(tiles, start, self._shape, first_column)
@@ -72,7 +73,7 @@ class Sums:
         }
         self._matmul.rescale(tile, {first_column: fragments[0] for first_column, fragments in parts.items()})
         for first_column, fragments in parts.items():
-            with self._across_cluster.owned(*fragments):
+            with self._across_cluster.owned(*fragments, columns=self._matmul.columns):
                 self._matmul.finish(self._matmul.moved(tile, first_column), *fragments)
         self._clear_totals()
 

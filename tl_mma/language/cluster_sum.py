@@ -44,12 +44,14 @@ class ClusterSum:
             self._parity = variable("sum_parity", 0)
 
     @contextmanager
-    def owned(self, *fragments: Any) -> Iterator[None]:
-        """Sum accumulators' fragments in place. The body runs in the warps that hold the sums."""
+    def owned(self, *fragments: Any, columns: Expr | None = None) -> Iterator[None]:
+        """Sum accumulators' fragments in place, or their first `columns`. The body runs in the warps with the sums."""
         if self._blocks == 1:
             yield
             return
         vectors = [(fragment, place) for fragment in fragments for place in self._vectors(fragment)]
+        if self._trace.tilings[fragments[0]].waves[1] > 1:
+            columns = None  # the warps' columns differ
         blocks, warps, part_bytes = self._blocks, len(self._threads) // 32, len(vectors) * _WARP_VECTOR_BYTES
         parts = T.alloc_shared((T.ceildiv(warps, blocks) * (blocks - 1) * part_bytes,), "uint8")
         IRBuilder.name(f"parts_{self._threads.start}", parts)
@@ -66,17 +68,22 @@ class ClusterSum:
             to = bind(ptx.PEER_ADDRESS(inbox + part * part_bytes, rank), "outbox")
             to_barrier = bind(ptx.PEER_ADDRESS(barrier, rank), "owner_barrier")
             for number, (fragment, place) in enumerate(vectors):
-                _SEND.emit(to + number * _WARP_VECTOR_BYTES, pointer(fragment, place, 4), to_barrier)
+                with when(columns is None or place[1] < columns):
+                    _SEND.emit(to + number * _WARP_VECTOR_BYTES, pointer(fragment, place, 4), to_barrier)
             ptx.WAIT.emit(barrier, parity)
 
         with scope(build.If(position == owner)), scope(build.Then()):
-            _EXPECT.emit(barrier, (blocks - 1) * part_bytes, lane == 0)
+            width = int(fragments[0].shape[1])
+            sent_bytes = part_bytes if columns is None else part_bytes // width * T.min(width, (columns + 7) // 8 * 8)
+            _EXPECT.emit(barrier, (blocks - 1) * sent_bytes, lane == 0)
             _WAIT.emit(barrier, parity)
             self._add_parts(vectors, inbox, part_bytes)
             ptx.SYNC_WARP.emit()
             at_sender = ptx.PEER_ADDRESS(barrier, peer_rank([_AXIS], lane))
             ptx.ARRIVE_AT_PEER.emit(at_sender, T.And(lane < blocks, unsigned(lane) != owner))
+            self._trace.warps_apart = True
             yield
+            self._trace.warps_apart = False
 
     def _vectors(self, fragment: Any) -> list[tuple[int, int]]:
         """Where each run of four registers starts, in the first thread's share of the fragment."""

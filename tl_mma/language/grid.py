@@ -12,6 +12,7 @@ from tl_mma.language.cluster import cluster_position
 from tl_mma.language.target import current_target
 from tl_mma.language.trace import assign, computed_once, current_trace, scope, variable
 from tl_mma.layouts.checks import as_int, require_one_of
+from tl_mma.lowering import ptx
 from tl_mma.lowering.emitter import Expr, bind, unsigned
 from tl_mma.schedules.tile_order import banded_tile
 
@@ -65,7 +66,8 @@ def cluster_turns(team: int, teams: int) -> tuple[Any, Expr]:
     """A variable that holds the number of this team's first cluster-sized tile, and the distance to each next one."""
     require_one_of(team, range(as_int(teams, "teams")), "the team")
     x = T.get_cluster_dims()[0]
-    clusters = computed_once(unsigned(current_trace("tiles").launch.grid_extents[0] // x), "clusters")
+    blocks = current_trace("tiles").launch.grid_extents[0]
+    clusters = computed_once(unsigned(blocks if current_target().is_amd else ptx.GRID_BLOCKS()) // x, "clusters")
     return variable("next_tile", unsigned(T.get_block_binding(0) // x) + team * clusters, "uint32"), teams * clusters
 
 
@@ -73,7 +75,13 @@ def tile_in_bands(index: Expr, rows: Expr, columns: Expr, band_rows: Expr) -> tu
     """The (row, column) of the `index`th cluster-sized tile. `band_rows` counts blocks' tiles."""
     if isinstance(band_rows, int):
         as_int(band_rows, "band_rows")
-    return banded_tile(index, rows, columns, unsigned(T.ceildiv(band_rows, T.get_cluster_dims()[0])), _minimum)
+    height = unsigned(T.ceildiv(band_rows, T.get_cluster_dims()[0]))
+    return banded_tile(index, rows, columns, height, _minimum, _band)
+
+
+def _band(index: Expr, band_tiles: Expr) -> Expr:
+    """A block's first tile is nearly always in the first band, and a division would hold up its first load."""
+    return computed_once(T.if_then_else(index < band_tiles, unsigned(0), index // band_tiles), "band")
 
 
 def _minimum(first: Expr, second: Expr) -> Expr:

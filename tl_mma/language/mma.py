@@ -1,5 +1,6 @@
 """The tile multiply. Everything that can be checked is checked here, where the user's line is on the stack."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,19 +12,20 @@ from tl_mma.language import tmem_multiply
 from tl_mma.language.accumulator import Accumulator, Operand, region_of, storage_of, view_of
 from tl_mma.language.control import working_threads
 from tl_mma.language.scales import Scales
+from tl_mma.language.stage_pool import PackedTile, unpacked
 from tl_mma.language.target import known_target
 from tl_mma.language.tensor_memory import require_pairs
 from tl_mma.language.tensors import as_region, matrix_extents
 from tl_mma.language.trace import Trace, active_threads, alignment, annotated_layout, caller_line, current_trace
 from tl_mma.layouts import MmaAtom, Tcgen05Atom, as_dtype
 from tl_mma.layouts.atoms.record import as_family
-from tl_mma.layouts.checks import require_one_of, unknown
+from tl_mma.layouts.checks import as_int, require_one_of, unknown
 from tl_mma.lowering import seam
 from tl_mma.lowering.buffers import origin
 from tl_mma.lowering.descriptor_operands import with_layout
 from tl_mma.lowering.emitter import Expr
 from tl_mma.lowering.families import plan_multiply
-from tl_mma.lowering.multiply import Multiply, MultiplyError
+from tl_mma.lowering.multiply import CLEAR_AND_COLUMNS, Multiply, MultiplyError
 from tl_mma.lowering.multiply import Operand as OperandRecord
 from tl_mma.lowering.records import annotations
 from tl_mma.schedules import CHIPS, MmaTiling
@@ -46,6 +48,8 @@ def mma(
     ctas: int | None = None,
     scale_A: Any = None,
     scale_B: Any = None,
+    columns: Expr | None = None,
+    widths: Sequence[int] = (),
 ) -> None:
     """C += A @ B on tensor cores, with the arguments of `T.gemm`.
 
@@ -60,9 +64,16 @@ def mma(
 
     On sm_100a, `scale_A` and `scale_B` are shared buffers of (M, blocks along K) and (N, blocks along K) scale factors.
     With them, A and B are fp8, or uint8 that holds two e2m1 values.
+
+    `columns`, a run-time value, says that only so many of C's columns are wanted; the others then hold anything. Where
+    one wgmma spans C, the narrowest of `widths` that covers them is issued in its place.
     """
     factors = None if scale_A is None and scale_B is None else (scale_A, scale_B)
-    issue(A, B, C, transpose_A, transpose_B, policy, clear_accum, instruction, tiling, wait, ctas, factors)
+    if (columns is None) == bool(widths):
+        raise ValueError(f"columns is {columns} and widths is {widths}; give both, as in widths=(64, 96), or neither")
+    narrowing = None if columns is None else (columns, tuple(as_int(each, "a width") for each in widths))
+    arguments = A, B, C, transpose_A, transpose_B, policy, clear_accum, instruction, tiling, wait, ctas, factors
+    issue(*arguments, narrowing=narrowing)
 
 
 def issue(
@@ -79,6 +90,7 @@ def issue(
     ctas: int | None,
     factors: tuple[Any, Any] | None = None,
     issuer: int | None = None,
+    narrowing: tuple[Expr, tuple[int, ...]] | None = None,
 ) -> None:
     """`mma`, with the choice of the thread that issues a tcgen05 instruction."""
     trace = current_trace("mma")
@@ -88,9 +100,9 @@ def issue(
         if not isinstance(flag, tvm.tirx.IntImm) and (isinstance(flag, tvm.tirx.PrimExpr) or hasattr(flag, "asobject")):
             raise ValueError(f"{name} is a run-time value, but must be True or False; write one mma in each branch")
     policy = _as_policy(policy)
-    a_region, b_region, c_region = region_of(A, "A"), as_region(B, "B"), region_of(C, "C")
-    a = describe("A", a_region, not transpose_A, trace, in_tmem=view_of(A) is not None)
-    b = describe("B", b_region, bool(transpose_B), trace)
+    a_region, b_region, c_region = region_of(unpacked(A), "A"), as_region(unpacked(B), "B"), region_of(C, "C")
+    a = _as_packed(A, describe("A", a_region, not transpose_A, trace, in_tmem=view_of(A) is not None))
+    b = _as_packed(B, describe("B", b_region, bool(transpose_B), trace))
     threads = active_threads(trace)
     atom = _chosen_atom(instruction, tiling, matrix_extents(c_region, "C"), len(threads))
     ctas = _cta_group(ctas, atom, trace)
@@ -124,14 +136,16 @@ def issue(
         raise ValueError("only tcgen05 takes ctas=2 or scales; use it, with a tl_mma.alloc_accumulator as C")
 
     tmem_multiply.keep_in_registers(A, C)
-    a_region, c_region = as_region(storage_of(A), "A"), as_region(storage_of(C), "C")
+    a_region, c_region = as_region(storage_of(unpacked(A)), "A"), as_region(storage_of(C), "C")
     trace.holders[c_region.buffer] = working_threads(trace, "the multiply")
-    multiply = replace(multiply, a=describe("A", a_region, not transpose_A, trace))
+    multiply = replace(multiply, a=_as_packed(A, describe("A", a_region, not transpose_A, trace)))
     if chip := known_target():
         try:
             planned = plan_multiply(multiply, chip, threads).tiling
         except MultiplyError as error:
             raise refusal or error from None
+        if planned.atom.family != "wgmma" and (isinstance(A, PackedTile) or isinstance(B, PackedTile)):
+            raise ValueError(f"{planned.atom.family} cannot read a Pipeline that has size_bytes; drop it, or use wgmma")
         earlier = trace.tilings.setdefault(c_region.buffer, planned)
         if (earlier.waves, earlier.atom.m) != (planned.waves, planned.atom.m):
             raise ValueError(
@@ -141,6 +155,8 @@ def issue(
     else:
         _check_some_target_can(multiply, threads)
 
+    if narrowing:
+        multiply, clear = replace(multiply, widths=narrowing[1]), CLEAR_AND_COLUMNS(clear, narrowing[0])
     marks = annotations(multiply, caller="" if chip else caller_line())
     gemm = T.gemm(a_region, b_region, c_region, bool(transpose_A), bool(transpose_B), policy, clear, annotations=marks)
     build.evaluate(gemm)
@@ -184,6 +200,15 @@ def describe(name: str, region: Any, k_is_last_axis: bool, trace: Trace, in_tmem
     if operand.space == "shared" and annotated is not None:
         return with_layout(operand, buffer, annotated)
     return operand
+
+
+def _as_packed(given: Any, operand: OperandRecord) -> OperandRecord:
+    if not isinstance(given, PackedTile):
+        return operand
+    tile = given.layout
+    return replace(
+        operand, swizzle_bytes=tile.swizzle_bytes, column_major=tile.major == "MN", page_dense=tile.page_dense
+    )
 
 
 def _cta_group(ctas: int | None, atom: MmaAtom | None, trace: Trace) -> int:

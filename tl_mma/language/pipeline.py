@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
@@ -13,7 +14,7 @@ from tvm.script.ir_builder import tirx as build
 from tl_mma.language.cluster import peer_rank
 from tl_mma.language.control import handshake, working_threads
 from tl_mma.language.slots import GatheredSlot, ScaleBuffer, Slot, SlotBuffer, TmemSlot
-from tl_mma.language.stage_tile import StageTile
+from tl_mma.language.stage_pool import StagePool, unpacked
 from tl_mma.language.target import current_target
 from tl_mma.language.tensor_memory import current_crew, has_tensor_memory, multiplying_crew, require_pairs
 from tl_mma.language.tensors import as_region
@@ -28,9 +29,10 @@ from tl_mma.language.trace import (
 )
 from tl_mma.layouts.checks import as_int, listed, require_one_of
 from tl_mma.lowering import ptx, tcgen05_ptx, wgmma
-from tl_mma.lowering.buffers import shared_address
+from tl_mma.lowering.buffers import kept_address, shared_address
 from tl_mma.lowering.crews import pair_leader
 from tl_mma.lowering.emitter import Expr, bind, unsigned, when
+from tl_mma.schedules.hopper_matmul import SLICE_BYTES
 
 _BARRIER_BYTES = 8
 
@@ -38,7 +40,7 @@ _BARRIER_BYTES = 8
 class _Cursor:
     """A position in the ring: a stage, and the parity of the lap."""
 
-    def __init__(self, name: str, stages: int, parity: int) -> None:
+    def __init__(self, name: str, stages: Expr, parity: int) -> None:
         self._stages = stages
         self.stage, self.parity = variable(f"{name}_stage", 0), variable(f"{name}_parity", parity)
 
@@ -61,19 +63,19 @@ class Stage:
         if name not in slots:
             names = listed([*slots, *self._ring._tmem_slots] or ["none"])
             raise AttributeError(f"a stage has no tile {name!r}; this pipeline's are {names}")
-        return StageTile(slots[name].buffer, self.index)
+        return slots[name].stage(self.index)
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name)
 
     def load(self, source: Any, tile: Any) -> None:
         """Fill one of this stage's tiles by TMA, from the place in a global tensor where `source` starts."""
-        ring, tile = self._ring, as_region(tile, "the destination of a load")
+        ring, tile = self._ring, as_region(unpacked(tile), "the destination of a load")
         buffer = tile.buffer
         name = next((name for name, slot in ring._slots.items() if slot.buffer.same_as(buffer)), None)
         if name is None:
             raise ValueError(f"`{buffer.name}` is not a tile of this stage; load into stage.{listed(ring._slots)}")
-        if not tvm.ir.structural_equal(tile, self[name]):
+        if not tvm.ir.structural_equal(tile, unpacked(self[name])):
             raise ValueError(f"a load fills all of this stage's `{name}`, but was given {tile}; pass stage.{name}")
         with ring._on_one_thread():
             ring._slots[name].load(source, self.index, ring._full(self.index), ring._ctas)
@@ -106,9 +108,14 @@ class Pipeline:
 
     With `ctas=2` the ring spans a pair of blocks. A role that has `ctas=2` is on one side, and the same role of both
     blocks on the other.
+
+    With `size_bytes` the ring takes that much shared memory, and has as many stages as fit there, up to `stages`: more,
+    the fewer `columns` its slots have at run time. Each is at least `lends_bytes` long, for `lend()`.
     """
 
-    def __init__(self, stages: int, *, teams: Any = 1, ctas: Any = 1, **slots: Slot) -> None:
+    def __init__(
+        self, stages: int, *, teams: Any = 1, ctas: Any = 1, size_bytes: Any = 0, lends_bytes: Any = 0, **slots: Slot
+    ) -> None:
         self._trace, chip = current_trace("Pipeline"), current_target()
         if not chip.has_clusters:
             raise ValueError(f"a Pipeline needs TMA and mbarriers, which {chip} lacks; use T.Pipelined with T.copy")
@@ -126,7 +133,9 @@ class Pipeline:
                 raise ValueError(f"{name}={slot!r}, but a pipeline's tiles are given as tl_mma.Slot(shape, tensor)")
             if self._ctas == 2 and slot.shared_along == 0:
                 raise ValueError(f"`{name}` has shared_along=0, but each block of a pair has its own tiles; drop it")
-        kinds = {"shared": SlotBuffer, "scales": ScaleBuffer, "gathered": GatheredSlot}
+        self._lends_bytes, size_bytes = as_int(lends_bytes, "lends_bytes", 0), as_int(size_bytes, "size_bytes", 0)
+        self._pool = StagePool(size_bytes) if size_bytes else None
+        kinds: Any = {"shared": partial(SlotBuffer, pool=self._pool), "scales": ScaleBuffer, "gathered": GatheredSlot}
         held: dict[str, Any] = {
             name: kinds.get(slot.holds, TmemSlot)(name, slot, self.stages) for name, slot in slots.items()
         }
@@ -134,7 +143,10 @@ class Pipeline:
         self._gathered = {name: each for name, each in held.items() if isinstance(each, GatheredSlot)}
         self._tmem_slots = {name: each for name, each in held.items() if isinstance(each, TmemSlot)}
         stage_bytes = sum(slot.size_bytes for slot in self._slots.values())
-        if self.stages * stage_bytes > chip.shared_bytes_per_block:
+        self._stage_count = stage_count = (
+            self._pool.close(self.stages, self._lends_bytes) if self._pool else self.stages
+        )
+        if not self._pool and self.stages * stage_bytes > chip.shared_bytes_per_block:
             raise ValueError(
                 f"{self.stages} stages of {stage_bytes} bytes do not fit in {chip}'s {chip.shared_bytes_per_block} "
                 f"bytes of shared memory; use at most {chip.shared_bytes_per_block // stage_bytes}, or smaller tiles"
@@ -146,15 +158,17 @@ class Pipeline:
         scope = "shared.cluster_barrier" if self._peers * self._ctas > 1 else "shared.barrier"
         barriers = T.sblock_alloc_buffer((2 * self.stages + self._turns,), "uint64", scope=scope)
         self._barriers = IRBuilder.name("barriers", barriers)
+        self._first_barrier = kept_address(self._barriers)
         if self._turns:
             self._handover = IRBuilder.name("handover", T.alloc_shared((self._teams,), "int32", scope="shared"))
             self._rounds = variable("rounds", 0)
-        self._filling, self._using = _Cursor("fill", stages, parity=1), _Cursor("use", stages, parity=0)
+        self._filling, self._using = _Cursor("fill", stage_count, parity=1), _Cursor("use", stage_count, parity=0)
         self._held = variable("held_stage", -1)  # a stage whose multiplies may still be running
         self._producers: set[range] = set()
         self._gatherers: set[range] = set()  # producers that may work beside another
         self._consumers: set[range] = set()
         self._led: dict[str, set[bool]] = {"produce": set(), "consume": set()}  # whether by a role that has ctas=2
+        self._is_drained = False
         self._open_depth: int | None = None
         self._unfinished: list[bool] = []  # for each multiply of the open stage: whether it is sure to be issued
         self._trace.watchers.append(self)
@@ -177,6 +191,16 @@ class Pipeline:
                 ptx.FENCE_ASYNC.emit()
             self._signal(self._full(index), each_thread=True)
         self._filling.step()
+
+    def drain(self) -> None:
+        """After the last `produce()`, if consumers free every stage. Blocks that share tiles then end sooner."""
+        if not self._trace.role or control_depth() != self._trace.role.depth:
+            raise ValueError("drain() is outside a role, or in a loop or branch; call it last in the producing role")
+        if self._peers > 1:
+            self._is_drained = True
+            with build.serial(self._stage_count):
+                self._wait(self._empty(self._filling.stage[0]), self._filling)
+                self._filling.step()
 
     def prefetch(self, **sources: Any) -> None:
         """Bring the named tiles' sources into L2. L2 is coherent, so this is safe even before `T.pdl_sync`."""
@@ -219,6 +243,21 @@ class Pipeline:
             stage.release()
 
     @handshake
+    def lend(self) -> Iterator[None]:
+        """Take the next stage, which was produced with no loads, and have each `store` inside stage its tile there."""
+        if not self._pool or self._lends_bytes < SLICE_BYTES * len(active_threads(self._trace)) // 32:
+            raise ValueError(
+                f"lends_bytes is {self._lends_bytes}, but lend() needs a Pipeline with size_bytes, and {SLICE_BYTES} "
+                "of lends_bytes for each warp; give both"
+            )
+        stage = self.acquire()
+        self._trace.lent = self._pool.address(stage.index), self._lends_bytes
+        yield
+        self._trace.lent = None
+        ptx.wait_stores(0).emit()
+        stage.release()
+
+    @handshake
     def turn(self, team: int) -> Iterator[None]:
         """Wait for the team before, take over the ring where it stopped, and then pass it on. Team 0 goes first.
 
@@ -256,7 +295,7 @@ class Pipeline:
         return when(len(threads) == 1 or T.get_thread_binding() == threads.start)
 
     def _full(self, index: Expr) -> Expr:
-        return shared_address(self._barriers) + unsigned(index * _BARRIER_BYTES)
+        return self._first_barrier + unsigned(index * _BARRIER_BYTES)
 
     def _empty(self, index: Expr) -> Expr:
         return self._full(self.stages + index)
@@ -342,6 +381,6 @@ class Pipeline:
         full, empty = full * (1 + consumer_leads), warps * self._peers * (1 + producer_leads)
         counts = [full] * self.stages + [empty] * self.stages + [warps] * self._turns
         build.sblock_attr({"barrier_init": {self._barriers.data: [tvm.tirx.const(count, "int32") for count in counts]}})
-        if self._peers * self._ctas > 1:  # a block's barriers must outlive its peers' last arrivals on them
-            ptx.CLUSTER_ARRIVE.emit()
+        if self._ctas == 2 or (self._peers > 1 and not self._is_drained):
+            ptx.CLUSTER_ARRIVE.emit()  # a block's barriers must outlive its peers' last arrivals on them
             ptx.CLUSTER_WAIT.emit()

@@ -12,15 +12,17 @@ from tvm.script.ir_builder import IRBuilder
 from tl_mma.language import tma
 from tl_mma.language.accumulator import Accumulator, Operand, accumulator_type
 from tl_mma.language.cluster import cluster_position, peer_rank
+from tl_mma.language.stage_pool import PackedTile, StagePool
+from tl_mma.language.stage_tile import StageTile
 from tl_mma.language.tensor_memory import TmemView, has_tensor_memory
 from tl_mma.language.tensors import Corner, is_column_major, strides
-from tl_mma.language.trace import alignment
+from tl_mma.language.trace import is_multiple
 from tl_mma.layouts import ScaleFactors, SmemTile, as_dtype
 from tl_mma.layouts.checks import require_one_of, unknown
 from tl_mma.layouts.tmem.scales import ATOM_BYTES, ATOM_ROWS, ATOM_SCALES
 from tl_mma.lowering import ptx
 from tl_mma.lowering.block_scales import scale_layout
-from tl_mma.lowering.buffers import matrix_tile, shared_address, shared_layout, tile_layout
+from tl_mma.lowering.buffers import kept_address, shared_address, tile_layout
 from tl_mma.lowering.crews import leads_pair, pair_leader
 from tl_mma.lowering.emitter import Expr, Instruction, unrolled, unsigned, when
 from tl_mma.lowering.tcgen05_ptx import pair_tma_load
@@ -37,6 +39,7 @@ class Slot:
 
     Past the tensor's edge a tile reads as zero, but TMA is three times slower there. With `zero_fill=False`, stored
     rows past the edge are skipped and hold anything: right where they feed only results that are never stored.
+    `columns`, a run-time multiple of 8 up to the tile's, is how many are wanted: the rest may hold anything.
     `page_dense` keeps each group of 8 rows together in shared memory.
 
     A slot that holds "gathered" values is a few 32-bit ones, which threads fetch from anywhere: see `Stage.gather`.
@@ -54,6 +57,7 @@ class Slot:
     zero_fill: bool = True
     page_dense: bool = False
     holds: str = "shared"
+    columns: Expr = None
 
     @property
     def dtype(self) -> Any:
@@ -106,6 +110,9 @@ class ScaleBuffer:
         T.annotate_layout({self.buffer: scale_layout(self.buffer)})
         self.size_bytes = self.factors.rows * self.factors.count
         self.sharing_axes: list[int] = []
+
+    def stage(self, index: Expr) -> StageTile:
+        return StageTile(self.buffer, index)
 
     def load(self, source: Any, stage: Expr, barrier: Expr, ctas: int = 1) -> None:
         base = shared_address(self.buffer) + unsigned(stage * self.size_bytes)
@@ -163,20 +170,16 @@ class GatheredSlot:
 class SlotBuffer:
     """A slot's shared memory, for all stages."""
 
-    def __init__(self, name: str, slot: Slot, stages: int) -> None:
+    def __init__(self, name: str, slot: Slot, stages: int, pool: StagePool | None = None) -> None:
         from_tensor = isinstance(slot.like, tvm.tirx.Buffer)
         column_major = from_tensor and is_column_major(slot.like)
         shape = as_extents(slot.shape, ("rows", "columns"), f"the shape of `{name}`")
-        self.slot = slot
-        self.buffer = IRBuilder.name(name, T.alloc_shared((stages, *shape), slot.dtype))
-        self.tile = matrix_tile(self.buffer, slot.swizzle_bytes, column_major)
-        layout = shared_layout(self.buffer, slot.swizzle_bytes, column_major=column_major)
-        if slot.page_dense:
-            if column_major:
-                raise ValueError(f"`{name}` is page-dense, so its tensor must be row-major; use tl_mma.transposed")
-            self.tile = SmemTile(shape[0], shape[1], self.tile.dtype, "K", slot.swizzle_bytes, page_dense=True)
-            layout = tile_layout(self.buffer, self.tile)
-        T.annotate_layout({self.buffer: layout})
+        if slot.page_dense and column_major:
+            raise ValueError(f"`{name}` is page-dense, so its tensor must be row-major; use tl_mma.transposed")
+        self.slot, self._pool, major = slot, pool, "MN" if column_major else "K"
+        self.tile = SmemTile(
+            shape[0], shape[1], as_dtype(slot.dtype), major, slot.swizzle_bytes, page_dense=slot.page_dense
+        )
         self.size_bytes = self.tile.size_bytes
         self.sharers = 1
         if slot.shared_along is not None:
@@ -184,17 +187,41 @@ class SlotBuffer:
             self.sharers = T.get_cluster_dims()[slot.shared_along]
         self.sharing_axes = [slot.shared_along or 0] if self.sharers > 1 else []
         rows, self._row_axis = self.tile.storage_shape[0], -1 if column_major else -2
-        self._parts = self.sharers if slot.partitioned and rows % (8 * self.sharers) == 0 else 1  # of whole atoms
-        most_rows = 8 if slot.page_dense else tma.MAX_BOX_ROWS
-        self._box_rows = max(count for count in range(8, most_rows + 1, 8) if rows // self._parts % count == 0)
+        # A box's size is a run-time value, so one box can stop at any stored row.
+        is_narrowed = slot.columns is not None and column_major and rows <= tma.MAX_BOX_ROWS
+        self._rows: Expr = slot.columns if is_narrowed else rows
+        self._parts = self.sharers if slot.partitioned and is_multiple(self._rows, 8 * self.sharers) else 1  # of atoms
+        self._part_rows = self._box_rows = self._rows // self._parts
+        self._box_starts = [0]
+        if not is_narrowed:
+            most_rows = 8 if slot.page_dense else tma.MAX_BOX_ROWS
+            self._box_rows = max(count for count in range(8, most_rows + 1, 8) if self._part_rows % count == 0)
+            self._box_starts = list(range(0, self._part_rows, self._box_rows))
+        if pool:  # several chunks along K lie a whole tile's height apart
+            is_one_chunk = self.tile.storage_shape[1] == self.tile.chunk_elements
+            used_bytes = self.size_bytes // rows * (self._rows if is_one_chunk else rows)
+            self.buffer, self._first_unit = pool.add(name, self.tile, used_bytes)
+        else:
+            self.buffer = IRBuilder.name(name, T.alloc_shared((stages, *shape), slot.dtype))
+            T.annotate_layout({self.buffer: tile_layout(self.buffer, self.tile, column_major)})
+            self._start = kept_address(self.buffer)
+
+    def stage(self, index: Expr) -> StageTile | PackedTile:
+        if self._pool:
+            return PackedTile(self.buffer[self._pool.unit(index, self._first_unit), :, :], self.tile)
+        return StageTile(self.buffer, index)
+
+    def _address(self, stage: Expr) -> Expr:
+        if self._pool:
+            return self._pool.address(stage, self._first_unit)
+        return self._start + unsigned(stage * self.size_bytes)
 
     def load(self, source: Any, stage: Expr, barrier: Expr, ctas: int = 1) -> None:
         """From one thread: fill a stage's tile, and have `barrier` wait for its bytes: a pair's, in its first block."""
         mask = [sum(1 << peer_rank(self.sharing_axes, peer) for peer in range(self.sharers))] * (self.sharers > 1)
-        base = shared_address(self.buffer) + unsigned(stage * self.tile.size_bytes)
-        corner, rows = self._corner(source), self.tile.storage_shape[0]
+        base, corner, rows = self._address(stage), self._corner(source), self.tile.storage_shape[0]
         rows_left = self._rows_left(corner) if ctas == 1 else None  # a pair's first block counts bytes for both
-        rows_read = rows if rows_left is None else T.max(0, T.min(rows, rows_left))
+        rows_read = self._rows if rows_left is None else T.max(0, T.min(self._rows, rows_left))
         barrier = _expect(barrier, rows_read * (self.size_bytes // rows), ctas)
         for offset_bytes, box in self._own_boxes(corner, rows_left):
             copy = _tma_load(len(box) - 1, self.sharers > 1, ctas)
@@ -219,23 +246,23 @@ class SlotBuffer:
     def _rows_left(self, corner: Corner) -> Expr | None:
         """How many stored rows the tensor has from `corner` on; None if all the tile's rows are to be written."""
         start, extent = corner.indices[self._row_axis], corner.tensor.shape[self._row_axis]
-        return None if self.slot.zero_fill or alignment(start) % self._box_rows else extent - start
+        is_on_grid = is_multiple(start, self._box_rows) or is_multiple(start, self._rows)
+        return extent - start if is_on_grid and not self.slot.zero_fill else None
 
     def _own_boxes(self, corner: Corner, rows_left: Expr | None) -> Iterator[tuple[Expr, list[Expr]]]:
         """The (offset in the tile, TMA operands) of each box that this block reads, each under its own condition."""
         tile, box_rows = self.tile, self._box_rows
-        rows, row_elements = tile.storage_shape
+        row_elements = tile.storage_shape[1]
         place = sum(cluster_position(axis) for axis in self.sharing_axes)
         with when(self._parts == self.sharers or place == 0):
-            for row in range(0, rows // self._parts, box_rows):
-                row += place * (rows // self._parts) if self._parts > 1 else 0
-                heights = [(True, box_rows)]
-                if rows_left is not None:  # the tensor's last rows get a tensor map of their own
-                    last_rows = T.max(1, corner.tensor.shape[self._row_axis] % box_rows)
-                    is_last = T.And(row < rows_left, rows_left < row + box_rows)
-                    heights = [(row + box_rows <= rows_left, box_rows), (is_last, last_rows)]
-                for condition, height in heights:
-                    with when(condition):
-                        for chunk in range(0, row_elements, tile.chunk_elements):
-                            at = (row, chunk) if tile.major == "K" else (chunk, row)
-                            yield tile.offset_bytes(*at), tma.box_operands(corner.moved(*at), tile, height)
+            for row in self._box_starts:
+                row += place * self._part_rows if self._parts > 1 else 0
+                with when(rows_left is None or row < rows_left):
+                    for chunk in range(0, row_elements, tile.chunk_elements):
+                        at = (row, chunk) if tile.major == "K" else (chunk, row)
+                        box = tma.box_operands(corner.moved(*at), tile, box_rows)
+                        if rows_left is not None:  # the tensor's last rows get a tensor map of their own
+                            last_rows = T.max(1, T.truncmod(corner.tensor.shape[self._row_axis], box_rows))
+                            last_map = tma.box_operands(corner, tile, last_rows)[0]
+                            box[0] = T.Select(row + box_rows <= rows_left, box[0], last_map)
+                        yield tile.offset_bytes(*at), box

@@ -16,6 +16,7 @@ from tl_mma.language.lane_store import store_from_lanes
 from tl_mma.language.target import current_target
 from tl_mma.language.tensors import Corner, as_region, is_column_major, matrix_extents
 from tl_mma.language.trace import Trace, active_threads, alignment, current_trace, lane_index, warp_index
+from tl_mma.language.turns import sync_warpgroup
 from tl_mma.layouts import SmemTile
 from tl_mma.lowering import ptx
 from tl_mma.lowering.buffers import pointer, shared_address
@@ -27,7 +28,13 @@ _WARP_ROWS = 16
 
 
 def store(
-    fragment: Any, destination: Any, *, aligned: bool | None = None, evict: str = "normal", end_row: Expr | None = None
+    fragment: Any,
+    destination: Any,
+    *,
+    aligned: bool | None = None,
+    evict: str = "normal",
+    end_row: Expr | None = None,
+    columns: Expr | None = None,
 ) -> None:
     """Cast a fragment, and write it at the place in a global tensor where `destination` starts, clipped to the tensor.
 
@@ -35,12 +42,14 @@ def store(
     multiplies. That needs the tensor's base and run-time strides to be multiples of 16 bytes, which the launch checks;
     pass `aligned=False` if they may not be. `aligned=True` promises that rows end on such a multiple too, which saves
     the code for those that do not. Rows from `end_row` on, which may not be past the tensor's, are left as they are.
+    So are all but the fragment's first `columns` columns.
     """
     trace = current_trace("store")
     if isinstance(fragment, Accumulator):
         corner = Corner.of(destination, fragment.shape, "the destination of a store")
         for column, part in fragment.slices():
-            store(part, corner.tensor[corner.moved(0, column).indices], aligned=aligned, evict=evict)
+            limits = {"end_row": end_row, "columns": None if columns is None else columns - column}
+            store(part, corner.tensor[corner.moved(0, column).indices], aligned=aligned, evict=evict, **limits)
         return
     region, threads = as_region(fragment, "what is stored"), working_threads(trace, "the store")
     if (holders := trace.holders.get(region.buffer, threads)) != threads:
@@ -50,6 +59,8 @@ def store(
         )
     shape = matrix_extents(region, "what is stored")
     corner = replace(Corner.of(destination, shape, "the destination of a store"), end_row=end_row)
+    if columns is not None:
+        corner = replace(corner, end_column=corner.indices[-1] + columns)
     tiling = trace.tilings.get(region.buffer)
     if tiling and tiling.shape == shape and not _suits_stmatrix(tiling):
         store_from_lanes(region.buffer, corner, bool(aligned))
@@ -59,7 +70,7 @@ def store(
         or (tiling.shape, str(region.buffer.dtype)) != (shape, "float32")
         or str(corner.tensor.dtype) not in ("float16", "bfloat16", "float32")
     ):
-        if end_row is None:
+        if not corner.ends_early:
             build.evaluate(T.copy(region, corner.tensor[corner.indices]))
         else:
             store_from_lanes(region.buffer, corner, bool(aligned))
@@ -94,6 +105,9 @@ class _Slice:
         return pointer(self.fragment, (self.row + row, self.column + column), count)
 
 
+_Writer = Callable[[_Slice, Corner], None]
+
+
 def _pieces(tiling: MmaTiling, widest: int) -> list[tuple[int, int, int]]:
     """The (row, column, width) of each slice. Widths are powers of two, as swizzles are."""
     rows, columns = tiling.wave_shape
@@ -107,22 +121,38 @@ def _pieces(tiling: MmaTiling, widest: int) -> list[tuple[int, int, int]]:
     return pieces
 
 
-def _store_through_shared(
-    trace: Trace, fragment: Any, tiling: MmaTiling, corner: Corner, write: Callable[[_Slice, Corner], None]
+def _store_through_shared(trace: Trace, fragment: Any, tiling: MmaTiling, corner: Corner, write: _Writer) -> None:
+    threads, warp_bytes = active_threads(trace), staging_bytes_per_warp(tiling.wave_shape)
+    columns_are_short = is_column_major(corner.tensor) and corner.dtype.bits == 16
+    has_squares = tiling.atom.threads == 128 and tiling.wave_shape[1] % 64 == 0
+    together = columns_are_short and has_squares and not trace.warps_apart
+    if trace.lent:
+        first_byte, lent_bytes = trace.lent
+        warp_bytes = min(warp_bytes, lent_bytes // (len(threads) // 32 * SLICE_BYTES) * SLICE_BYTES)
+    else:
+        if (key := (threads, warp_bytes, together)) not in trace.staging:
+            staging = T.alloc_shared((len(threads) // 32 * warp_bytes,), "uint8")
+            trace.staging[key] = IRBuilder.name(f"staging_{len(trace.staging)}", staging)
+            if trace.role:
+                trace.role.at_exit.append(ptx.wait_stores(0).emit)
+        first_byte = shared_address(trace.staging[key])
+    warp, in_flight = warp_index() - threads.start // 32, warp_bytes // SLICE_BYTES
+    corner = corner.moved(*tiling.wave_origin(warp * 32 // tiling.atom.threads))
+    if together:
+        base = bind(first_byte + unsigned(warp // 4 * 4 * warp_bytes), "staging")
+        _store_by_warpgroup(fragment, tiling, corner, base, in_flight, warp % 4, write)
+    else:
+        base = bind(first_byte + unsigned(warp * warp_bytes), "staging")
+        corner = corner.moved(warp % (tiling.atom.threads // 32) * _WARP_ROWS, 0)
+        _store_by_warp(fragment, tiling, corner, base, in_flight, write)
+    if not trace.role:  # a block may not end while TMA reads its shared memory
+        ptx.wait_stores(0).emit()
+
+
+def _store_by_warp(
+    fragment: Any, tiling: MmaTiling, corner: Corner, base: Expr, in_flight: int, write: _Writer
 ) -> None:
     """Each warp writes its own rows, so that no warp waits for another."""
-    threads, warp_bytes = active_threads(trace), staging_bytes_per_warp(tiling.wave_shape)
-    if (threads, warp_bytes) not in trace.staging:
-        staging = T.alloc_shared((len(threads) // 32 * warp_bytes,), "uint8")
-        trace.staging[threads, warp_bytes] = IRBuilder.name(f"staging_{len(trace.staging)}", staging)
-        if trace.role:
-            trace.role.at_exit.append(ptx.wait_stores(0).emit)
-    warp = warp_index() - threads.start // 32
-    base = bind(shared_address(trace.staging[threads, warp_bytes]) + unsigned(warp * warp_bytes), "staging")
-    wave_row, wave_column = tiling.wave_origin(warp * 32 // tiling.atom.threads)
-    corner = corner.moved(wave_row + warp % (tiling.atom.threads // 32) * _WARP_ROWS, wave_column)
-    in_flight = warp_bytes // SLICE_BYTES
-
     for number, (row, column, width) in enumerate(_pieces(tiling, SLICE_BYTES * 8 // corner.dtype.bits // _WARP_ROWS)):
         tile = SmemTile(_WARP_ROWS, width, corner.dtype, "MN" if is_column_major(corner.tensor) else "K")
         piece = _Slice(fragment, row, column, tile, base + unsigned(number % in_flight * SLICE_BYTES))
@@ -132,16 +162,32 @@ def _store_through_shared(
             ptx.SYNC_WARP.emit()
         (_stage_16_bits if corner.dtype.bits == 16 else _stage_32_bits)(piece)
         write(piece, corner.moved(row, column))
-    if not trace.role:  # a block may not end while TMA reads its shared memory
-        ptx.wait_stores(0).emit()
 
 
-def _stage_16_bits(piece: _Slice) -> None:
+def _store_by_warpgroup(
+    fragment: Any, tiling: MmaTiling, corner: Corner, base: Expr, in_flight: int, warp: Expr, write: _Writer
+) -> None:
+    """A warp holds only 32 bytes of a column, so the four stage 64x64 together, and each writes 16 whole columns."""
+    square, strip = (SmemTile(64, columns, corner.dtype, "MN") for columns in (64, 16))
+    for number, (row, column, _) in enumerate(_pieces(tiling, 64)):
+        if number == 0 or in_flight == 1:
+            ptx.wait_stores(0).emit()
+            sync_warpgroup()
+        start = base + unsigned(number % in_flight * square.size_bytes)
+        _stage_16_bits(_Slice(fragment, row, column, square, start), warp * _WARP_ROWS)
+        ptx.FENCE_ASYNC.emit()
+        ptx.wait_stores(0).emit()  # so that the barrier also frees the other square
+        sync_warpgroup()
+        own = _Slice(fragment, row, column, strip, start + unsigned(warp * strip.size_bytes))
+        write(own, corner.moved(row, column + warp * strip.k))
+
+
+def _stage_16_bits(piece: _Slice, first_row: Expr = 0) -> None:
     lane, width, transposed = lane_index(), piece.tile.k, piece.tile.major == "MN"
     for first in range(0, width, 16):
         matrices = [(down, across) for across in range(first, min(first + 16, width), 8) for down in (0, 8)]
         # Lanes 8i to 8i + 7 give the addresses of matrix i's rows, or of its columns when it is transposed.
-        down, across = lane // 8 % 2 * 8, first + lane // 16 % (len(matrices) // 2) * 8
+        down, across = first_row + lane // 8 % 2 * 8, first + lane // 16 % (len(matrices) // 2) * 8
         at = (down, across + lane % 8) if transposed else (down + lane % 8, across)
         pairs = [ptx.pack_pair(piece.tile.dtype)(piece.register(i, j), piece.register(i, j + 1)) for i, j in matrices]
         ptx.store_matrices(len(matrices), transposed).emit(piece.address(*at), *pairs)
@@ -162,16 +208,19 @@ def _write_by_tma(piece: _Slice, corner: Corner, policy: Expr, rows_are_whole: b
     may_be_ragged = not rows_are_whole and alignment(length) % vector != 0
     is_ragged = T.And(may_be_ragged, T.And(length % vector != 0, corner.indices[axis] + row_elements > length))
     if corner.end_row is not None:
-        is_ragged = T.Or(is_ragged, corner.indices[-2] + _WARP_ROWS > corner.end_row)
+        is_ragged = T.Or(is_ragged, corner.indices[-2] + piece.tile.mn > corner.end_row)
+    if corner.end_column is not None:
+        is_ragged = T.Or(is_ragged, corner.indices[-1] + piece.tile.k > corner.end_column)
     ptx.FENCE_ASYNC.emit()
     ptx.SYNC_WARP.emit()
     with when(T.And(bind(ptx.ELECT(), "leader"), T.Not(is_ragged))):
         box = tma.box_operands(corner, piece.tile, box_rows)
         ptx.tma_store(len(corner.indices)).emit(piece.start, policy, *box)
     ptx.COMMIT_STORES.emit()
-    if may_be_ragged or corner.end_row is not None:
-        with when(is_ragged if corner.end_row is None else T.And(is_ragged, corner.is_inside())):
-            if may_be_ragged or piece.tile.major != "K":
+    if may_be_ragged or corner.ends_early:
+        end = corner.end_column if axis == -1 else corner.end_row
+        with when(T.And(is_ragged, corner.is_inside()) if corner.ends_early else is_ragged):
+            if may_be_ragged or (end is not None and alignment(end) % vector):
                 _write_by_lanes(piece, corner, build.serial)
             else:
                 _write_vectors(piece, corner)
@@ -179,12 +228,13 @@ def _write_by_tma(piece: _Slice, corner: Corner, policy: Expr, rows_are_whole: b
 
 def _write_vectors(piece: _Slice, corner: Corner) -> None:
     """Lanes write 16 bytes each, of rows that are whole."""
-    run = 128 // piece.tile.dtype.bits
-    lanes_along = piece.tile.k // run
+    (rows, row_elements), run = piece.tile.storage_shape, 128 // piece.tile.dtype.bits
+    lanes_along = row_elements // run
     words = IRBuilder.name("vector", T.alloc_local((4,), "uint32"))
-    with build.serial(-(-_WARP_ROWS * lanes_along // 32)) as step:
-        place = (step * 32 + lane_index()) // lanes_along, lane_index() % lanes_along * run
-        with when(T.And(place[0] < _WARP_ROWS, corner.moved(*place).is_inside())):
+    with build.serial(-(-rows * lanes_along // 32)) as step:
+        outer, inner = (step * 32 + lane_index()) // lanes_along, lane_index() % lanes_along * run
+        place = (outer, inner) if piece.tile.major == "K" else (inner, outer)
+        with when(T.And(outer < rows, corner.moved(*place).is_inside())):
             ptx.load_words(4).emit(pointer(words, (0,), 4, "w"), piece.address(*place))
             ptx.STORE_VECTOR.emit(T.address_of(corner.tensor[corner.moved(*place).indices]), pointer(words, (0,), 4))
 

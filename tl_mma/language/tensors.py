@@ -72,6 +72,7 @@ class Corner:
     tensor: Any
     indices: tuple[Expr, ...]
     end_row: Expr | None = None  # the tensor counts as ending here, if that is sooner
+    end_column: Expr | None = None
 
     @classmethod
     def of(cls, value: Any, shape: tuple[int, int], what: str) -> "Corner":
@@ -98,4 +99,10 @@ class Corner:
 
     def is_inside(self) -> Expr:
         rows, columns = list(self.tensor.shape)[-2:]
-        return T.And(self.indices[-2] < (rows if self.end_row is None else self.end_row), self.indices[-1] < columns)
+        rows = rows if self.end_row is None else self.end_row
+        columns = columns if self.end_column is None else T.min(columns, self.end_column)
+        return T.And(self.indices[-2] < rows, self.indices[-1] < columns)
+
+    @property
+    def ends_early(self) -> bool:
+        return self.end_row is not None or self.end_column is not None

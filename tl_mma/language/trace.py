@@ -52,6 +52,8 @@ class Trace:
     unfinished_operands: list[Any] = field(default_factory=list)  # shared buffers of multiplies not waited for
     watchers: list[MultiplyWatcher] = field(default_factory=list)
     staging: dict[Any, Any] = field(default_factory=dict)
+    lent: tuple[Expr, int] | None = None  # the address and bytes of shared memory that stores may stage in
+    warps_apart: bool = False  # here only some warps of a warpgroup may be running
     tmem_tiles: list[Any] = field(default_factory=list)  # a view of each
     tmem_uses: list[Any] = field(default_factory=list)  # multiplies and moves
     memory: MemoryMap = field(default_factory=MemoryMap)  # as far as those uses settle it
@@ -109,6 +111,15 @@ def alignment(expr: Expr) -> int:
     """The largest number that `expr` is provably a multiple of; 0 if it is 0."""
     residues = tvm.arith.Analyzer().modular_set(resolved(expr))
     return math.gcd(residues.coeff, residues.base)
+
+
+def is_multiple(expr: Expr, unit: Expr) -> bool:
+    """Whether that can be proved. Of a run-time `unit`, `expr` must be written as a product with it."""
+    if isinstance(unit, int):
+        return alignment(expr) % unit == 0
+    expr = resolved(expr)
+    factors = (expr.a, expr.b) if isinstance(expr, tirx.Mul) else (expr,)
+    return any(tvm.ir.structural_equal(factor, resolved(unit)) for factor in factors)
 
 
 def open_conditions() -> Iterator[Expr]:

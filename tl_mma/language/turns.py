@@ -10,6 +10,7 @@ from tl_mma.language.trace import active_threads, current_trace, warp_index
 from tl_mma.lowering.emitter import Expr, bind, when
 
 _WARPGROUP = 128
+_MOST_WARPGROUPS = 4
 _BARRIERS = 16  # TileLang takes named barriers from the first upwards, so these come from the last downwards
 
 
@@ -58,6 +59,11 @@ class Turns:
 
     def _pass_on(self) -> None:
         build.evaluate(T.named_barrier_arrive(self._next, 2 * _WARPGROUP))
+
+
+def sync_warpgroup() -> None:
+    """A barrier among the four warps of this thread's warpgroup."""
+    build.evaluate(T.sync_threads(_barrier(_MOST_WARPGROUPS + warp_index() // 4), _WARPGROUP))
 
 
 def _barrier(warpgroup: Expr) -> Expr:

@@ -10,7 +10,7 @@ from tilelang import tvm
 from tl_mma.layouts import SmemTile, Swizzle, as_dtype
 from tl_mma.layouts.smem import SWIZZLE_BYTES
 from tl_mma.lowering import ptx
-from tl_mma.lowering.emitter import Expr
+from tl_mma.lowering.emitter import Expr, bind
 from tl_mma.lowering.multiply import Operand
 from tl_mma.schedules import MmaTiling
 
@@ -133,6 +133,11 @@ def stage_pointer(region: Any) -> Expr:
 def shared_address(buffer: Any) -> Expr:
     """The 32-bit address of a shared buffer whose accesses we order ourselves. TileLang adds no barriers for them."""
     return ptx.SHARED_ADDRESS(buffer.access_ptr("rw"))
+
+
+def kept_address(buffer: Any) -> Expr:
+    """`shared_address`, in a register. ptxas would work it out at each use, from a special register that is slow."""
+    return bind(ptx.BROADCAST(shared_address(buffer)), "address")
 
 
 def origin(region: Any) -> tuple[Expr, Expr]:

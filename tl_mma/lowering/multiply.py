@@ -7,10 +7,13 @@ import tvm_ffi
 
 from tl_mma.layouts import DType, SmemTile, Tcgen05Atom, as_dtype
 from tl_mma.layouts.atoms.tcgen05 import block_scaled_atoms
-from tl_mma.lowering.emitter import Expr
+from tl_mma.lowering.emitter import Expr, Instruction
 from tl_mma.lowering.records import Record
 from tl_mma.lowering.tmem_records import TmemUse
 from tl_mma.schedules import MmaTiling
+
+# TileLang's op has one run-time value, so a multiply with `widths` gives this of its clear flag and its columns.
+CLEAR_AND_COLUMNS = Instruction("clear_and_columns", "", "r,r", "bool")
 
 
 @tvm_ffi.register_error  # so that it keeps its type on the way out through TileLang
@@ -67,6 +70,7 @@ class Multiply(Record):
     swap_a_b: bool | None = None  # None leaves it to the family
     k_run: int | None = None
     tmem: TmemUse | None = None  # None if C is in registers
+    widths: tuple[int, ...] = ()  # what a run-time number of columns is rounded up to
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -124,6 +128,7 @@ class Site:
     thread_index: Expr
     threads: range
     memory: Any = None  # the kernel's MemoryMap, where tensor memory is used
+    columns: Expr | None = None  # those of C that are wanted, if not all
 
     @property
     def first_thread(self) -> int:

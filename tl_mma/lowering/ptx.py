@@ -14,10 +14,13 @@ PEER_ADDRESS = Instruction("peer_address", "mapa.shared::cluster.u32 %out, %0, %
 
 # Taken through a shuffle, a warp's index is known to be uniform, and what follows from it uses uniform registers.
 WARP_INDEX = Instruction("warp_index", "shfl.sync.idx.b32 %out, %0, 0, 31, 0xffffffff;", "r", "int32")
+BROADCAST = Instruction("broadcast", WARP_INDEX.text, "r", "uint32")
+GRID_BLOCKS = Instruction("grid_blocks", "mov.u32 %out, %nctaid.x;", "", "uint32")  # spares working it out again
 ELECT = Instruction("elect", "elect.sync _|%out, 0xffffffff;", "", "bool")
 SYNC_WARP = Instruction("sync_warp", "bar.warp.sync 0xffffffff;")
 FENCE_ASYNC = Instruction("fence_async", "fence.proxy.async.shared::cta;")
-CLUSTER_ARRIVE = Instruction("cluster_arrive", "barrier.cluster.arrive.relaxed;")
+# Were it relaxed, an earlier arrival at a peer could land after that peer had exited, which faults.
+CLUSTER_ARRIVE = Instruction("cluster_arrive", "barrier.cluster.arrive.release;")
 CLUSTER_WAIT = Instruction("cluster_wait", "barrier.cluster.wait;")
 
 WAIT = Instruction("wait", "mbarrier.try_wait.parity.shared::cta.b64 %out, [%0], %1; // until true", "r,r")

@@ -17,8 +17,9 @@ from tl_mma.lowering import block_scales, tmem_kernel, tmem_moves, tmem_ops, wgm
 from tl_mma.lowering.buffers import shared_layout
 from tl_mma.lowering.descriptor_operands import with_layout
 from tl_mma.lowering.device_pass import Survey, finish_kernel, relax_first_cluster_sync
+from tl_mma.lowering.emitter import Instruction
 from tl_mma.lowering.families import FAMILIES, plan_multiply
-from tl_mma.lowering.multiply import Multiply, MultiplyError, Plan, Site
+from tl_mma.lowering.multiply import CLEAR_AND_COLUMNS, Multiply, MultiplyError, Plan, Site
 from tl_mma.lowering.operand_layouts import withheld_layouts, withholding
 from tl_mma.lowering.records import CALLER, MEMORY_MAP, RECORD, SOURCE_DIGEST, Record
 from tl_mma.lowering.targets import chip_of
@@ -68,7 +69,10 @@ def _plan(op: Any, multiply: Multiply, target: Any, bounds: Any) -> Plan:
 
 def _site(op: Any, bounds: Any, thread_index: Any = None) -> Site:
     memory = MemoryMap.from_json(op.annotations[MEMORY_MAP].value) if MEMORY_MAP in op.annotations else None
-    return Site(op.aRegion, op.bRegion, op.cRegion, op.clearAccum, thread_index, _threads(bounds), memory)
+    clear, columns = op.clearAccum, None
+    if Instruction.of_call(clear) == CLEAR_AND_COLUMNS:
+        *_, clear, columns = clear.args
+    return Site(op.aRegion, op.bRegion, op.cRegion, clear, thread_index, _threads(bounds), memory, columns)
 
 
 @tvm_ffi.register_global_func("tl.gemm.infer_layout", override=True)

@@ -1,15 +1,17 @@
 """Hopper: a tile multiply as warpgroup instructions."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from tilelang import tvm
+from tvm.script.ir_builder import tirx as build
 
-from tl_mma.layouts import MmaAtom, SmemTile
+from tl_mma.layouts import MmaAtom, SmemTile, find_atoms
 from tl_mma.lowering import ptx
 from tl_mma.lowering.buffers import a_fragment, accumulator_fragment, origin, pointer, stage_pointer
 from tl_mma.lowering.descriptor_operands import Descriptors, choose_tile
-from tl_mma.lowering.emitter import Instruction, bind
+from tl_mma.lowering.emitter import Expr, Instruction, bind
 from tl_mma.lowering.multiply import Multiply, Plan, Site
 from tl_mma.lowering.waves import check_registers, choose_tiling, usable_atoms
 from tl_mma.schedules import Chip
@@ -64,6 +66,27 @@ def fragments(plan: Plan, site: Site) -> dict[Any, Any]:
     return layouts
 
 
+def _widths(plan: Plan) -> list[MmaAtom]:
+    """The instructions that a run-time number of columns chooses among. A narrower one uses C's first registers."""
+    atom, wanted = plan.tiling.atom, plan.multiply.widths
+    if atom.n < plan.tiling.shape[1] or not wanted:
+        return [atom]
+    alike = find_atoms("sm_90a", atom.a_dtype, atom.b_dtype, atom.c_dtype, "wgmma")
+    return [each for each in alike if each.n in wanted and each.n < atom.n] + [atom]
+
+
+def _issue_narrowest(atoms: list[MmaAtom], columns: Expr, issue: Callable[[MmaAtom], None]) -> None:
+    """N is a constant of the instruction, so a tree of branches picks one. It runs behind the multiplies before."""
+    half = len(atoms) // 2
+    if not half:
+        return issue(atoms[0])
+    with build.If(columns <= atoms[half - 1].n):
+        with build.Then():
+            _issue_narrowest(atoms[:half], columns, issue)
+        with build.Else():
+            _issue_narrowest(atoms[half:], columns, issue)
+
+
 def emit(plan: Plan, site: Site) -> None:
     multiply, tiling, atom = plan.multiply, plan.tiling, plan.tiling.atom
     (wave_m, wave_n), c = tiling.wave_shape, site.c.buffer
@@ -89,17 +112,22 @@ def emit(plan: Plan, site: Site) -> None:
         ):
             ptx.pin(dtype, elements // atom.threads).emit(pointer(buffer, (0, 0), elements // atom.threads, "rw"))
 
+    accumulates = tvm.tirx.Not(site.clear).astype("int32")
+
+    def issue(chosen: MmaAtom) -> None:
+        _FENCE.emit()
+        each = instruction(chosen, multiply.a.major if a else None, multiply.b.major)
+        for k in range(0, multiply.shape[2], atom.k):
+            accumulate = 1 if k else accumulates
+            for row in range(0, wave_m, atom.m):
+                for column in range(0, wave_n, atom.n):
+                    c_block = pointer(c, (row, column), atom.m * chosen.n // atom.threads, "rw")
+                    each.emit(c_block, a_block(row, k), b.at(first_column + column, k), accumulate)
+        _COMMIT.emit()
+
     # The fence orders register writes before the tensor cores' reads; the pins hold the compiler to that order.
     pin_registers()
-    _FENCE.emit()
-    issue = instruction(atom, multiply.a.major if a else None, multiply.b.major)
-    for k in range(0, multiply.shape[2], atom.k):
-        accumulate = 1 if k else tvm.tirx.Not(site.clear).astype("int32")
-        for row in range(0, wave_m, atom.m):
-            for column in range(0, wave_n, atom.n):
-                c_block = pointer(c, (row, column), atom.m * atom.n // atom.threads, "rw")
-                issue.emit(c_block, a_block(row, k), b.at(first_column + column, k), accumulate)
-    _COMMIT.emit()
+    _issue_narrowest(_widths(plan), site.columns, issue)
     if multiply.wait:
         wait(0).emit()
         pin_registers()

@@ -11,7 +11,7 @@ from tl_mma.kernels.blackwell_matmul import blackwell_matmul
 from tl_mma.kernels.elementwise import add_partitions
 from tl_mma.kernels.epilogue import Epilogue
 from tl_mma.kernels.hopper_matmul import hopper_matmul
-from tl_mma.kernels.matmul_parts import Matmul, MatmulSpec
+from tl_mma.kernels.matmul_parts import Matmul, MatmulSpec, split_config
 from tl_mma.kernels.multistage_matmul import mma_sync_matmul, multistage_matmul
 from tl_mma.ops import staggered
 from tl_mma.ops.selection import choose_config
@@ -93,15 +93,16 @@ def launch_matrices(
         operands = [part for each in operands for part in (each, each.repacked("k", chip, low_part=True))]
     # TMA rounds a tf32 tensor as it loads. Tensor cores alone would truncate, with twice the error and a bias.
     dtype = "custom[tfloat32]" if is_f32 and not splits and chip.has_clusters else None
+    compiled, numbers = split_config(config, problem.m, problem.n)
     spec = MatmulSpec(
-        config, tuple(each.type(dtype) for each in operands), out.type(), variations=options.variation.parts
+        compiled, tuple(each.type(dtype) for each in operands), out.type(), variations=options.variation.parts
     )
     spec = replace(spec, extras=tuple((name, each.type()) for name, each in extras.items()))
     input_types = tuple(each.type() for each in inputs)
 
     def multiply(spec: MatmulSpec, *written_and_inputs: Named) -> None:
         tensors = (*operands, *written_and_inputs, *extras.values())
-        KERNELS[config.instruction](spec, target=chip)(*(each.tensor for each in tensors))
+        KERNELS[config.instruction](spec, target=chip)(*(each.tensor for each in tensors), *numbers)
 
     if config.num_k_partitions == 1:
         spec = replace(spec, inputs=input_types, epilogue=options.epilogue, out_is_aligned=aligned_out is not None)

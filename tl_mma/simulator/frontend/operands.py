@@ -25,6 +25,7 @@ _LINE = re.compile(
 _TOP_LEVEL_COMMA = re.compile(r",(?![^{]*})(?![^\[]*])")
 _SPECIAL_REGISTERS = {
     "%laneid": Expr(lambda group: group.threads.lane_of_thread, INT32, frozenset({THREAD})),
+    "%nctaid.x": Expr(lambda group: group.block.launch.grid[0], INT32, frozenset({BLOCK})),
     "%cluster_ctarank": Expr(lambda group: group.block.rank, INT32, frozenset({BLOCK})),
     "%cluster_nctarank": Expr(lambda group: len(group.block.cluster.blocks), INT32, frozenset({BLOCK})),
 }
