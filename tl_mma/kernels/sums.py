@@ -1,7 +1,7 @@
 """The accumulators of a matmul's tile, and the f32 totals that they may be promoted to."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tilelang.language as T
@@ -19,7 +19,10 @@ class Sums:
     A form that promotes may cover the tile's columns in several `passes`, which take turns with one accumulator.
     """
 
-    def __init__(self, matmul: "Matmul", tiled: tl_mma.TiledMma | None = None, passes: int = 1) -> None:
+    def __init__(
+        self, matmul: "Matmul", tiled: tl_mma.TiledMma | None = None, passes: int = 1, widths: Sequence[int] = ()
+    ) -> None:
+        self._widths = widths or matmul.config.tile_widths  # of the instructions that `matmul.columns` chooses among
         self._matmul, self._tiling, form = matmul, tiled.tiling if tiled else None, matmul.config.operands
         self._shape = shape = matmul.tile_shape[0], matmul.tile_shape[1] // passes
         results = range(form.results)
@@ -53,7 +56,7 @@ class Sums:
         instruction = None if self._tiling else self._matmul.instruction
         options: Any = {"instruction": instruction, "tiling": self._tiling, "wait": False}
         if self._matmul.columns is not None:
-            options |= {"columns": self._matmul.columns, "widths": self._matmul.config.tile_widths}
+            options |= {"columns": self._matmul.columns, "widths": self._widths}
         tl_mma.mma(a, b, self._sums[result], clear_accum=clear, **options)
 
     def factors(self, tiles: Any, start: Place, first_column: int = 0) -> list[Any]:

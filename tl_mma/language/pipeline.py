@@ -68,8 +68,11 @@ class Stage:
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name)
 
-    def load(self, source: Any, tile: Any) -> None:
-        """Fill one of this stage's tiles by TMA, from the place in a global tensor where `source` starts."""
+    def load(self, source: Any, tile: Any, columns: Expr | None = None) -> None:
+        """Fill one of this stage's tiles by TMA, from the place in a global tensor where `source` starts.
+
+        `columns` is how many this load needs: the rest may hold anything. Blocks that share the tile give the same.
+        """
         ring, tile = self._ring, as_region(unpacked(tile), "the destination of a load")
         buffer = tile.buffer
         name = next((name for name, slot in ring._slots.items() if slot.buffer.same_as(buffer)), None)
@@ -78,7 +81,7 @@ class Stage:
         if not tvm.ir.structural_equal(tile, unpacked(self[name])):
             raise ValueError(f"a load fills all of this stage's `{name}`, but was given {tile}; pass stage.{name}")
         with ring._on_one_thread():
-            ring._slots[name].load(source, self.index, ring._full(self.index), ring._ctas)
+            ring._slots[name].load(source, self.index, ring._full(self.index), ring._ctas, columns)
 
     def gather(self, source_of: Callable[[Expr], Any], name: str) -> None:
         """Fill each entry of a gathered slot from the element of a global tensor that `source_of(entry)` gives.

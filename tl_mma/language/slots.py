@@ -28,6 +28,8 @@ from tl_mma.lowering.emitter import Expr, Instruction, unrolled, unsigned, when
 from tl_mma.lowering.tcgen05_ptx import pair_tma_load
 from tl_mma.schedules.tiling import as_extents
 
+_HEIGHTS = 8  # how finely a load of fewer columns is cut
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -114,7 +116,7 @@ class ScaleBuffer:
     def stage(self, index: Expr) -> StageTile:
         return StageTile(self.buffer, index)
 
-    def load(self, source: Any, stage: Expr, barrier: Expr, ctas: int = 1) -> None:
+    def load(self, source: Any, stage: Expr, barrier: Expr, ctas: int = 1, columns: Expr | None = None) -> None:
         base = shared_address(self.buffer) + unsigned(stage * self.size_bytes)
         barrier = _expect(barrier, self.size_bytes, ctas)
         for offset_bytes, box in self._boxes(source):
@@ -192,11 +194,14 @@ class SlotBuffer:
         self._rows: Expr = slot.columns if is_narrowed else rows
         self._parts = self.sharers if slot.partitioned and is_multiple(self._rows, 8 * self.sharers) else 1  # of atoms
         self._part_rows = self._box_rows = self._rows // self._parts
-        self._box_starts = [0]
+        self._box_starts, self._heights = [0], range(0)
         if not is_narrowed:
             most_rows = 8 if slot.page_dense else tma.MAX_BOX_ROWS
             self._box_rows = max(count for count in range(8, most_rows + 1, 8) if self._part_rows % count == 0)
             self._box_starts = list(range(0, self._part_rows, self._box_rows))
+            if column_major and self._box_starts == [0]:  # for a load of fewer columns: each has its own tensor map
+                step = -(-rows // (_HEIGHTS * 8 * self._parts)) * 8 * self._parts
+                self._heights = range(step, rows, step)
         if pool:  # several chunks along K lie a whole tile's height apart
             is_one_chunk = self.tile.storage_shape[1] == self.tile.chunk_elements
             used_bytes = self.size_bytes // rows * (self._rows if is_one_chunk else rows)
@@ -216,14 +221,20 @@ class SlotBuffer:
             return self._pool.address(stage, self._first_unit)
         return self._start + unsigned(stage * self.size_bytes)
 
-    def load(self, source: Any, stage: Expr, barrier: Expr, ctas: int = 1) -> None:
+    def load(self, source: Any, stage: Expr, barrier: Expr, ctas: int = 1, columns: Expr | None = None) -> None:
         """From one thread: fill a stage's tile, and have `barrier` wait for its bytes: a pair's, in its first block."""
         mask = [sum(1 << peer_rank(self.sharing_axes, peer) for peer in range(self.sharers))] * (self.sharers > 1)
         base, corner, rows = self._address(stage), self._corner(source), self.tile.storage_shape[0]
-        rows_left = self._rows_left(corner) if ctas == 1 else None  # a pair's first block counts bytes for both
-        rows_read = self._rows if rows_left is None else T.max(0, T.min(self._rows, rows_left))
+        if columns is not None and self._heights and ctas == 1:
+            step = self._heights.step
+            rows_read = T.min(rows, T.ceildiv(T.max(1, columns), step) * step)
+            boxes = self._own_boxes(corner, None, rows_read)
+        else:
+            rows_left = self._rows_left(corner) if ctas == 1 else None  # a pair's first block counts bytes for both
+            rows_read = self._rows if rows_left is None else T.max(0, T.min(self._rows, rows_left))
+            boxes = self._own_boxes(corner, rows_left)
         barrier = _expect(barrier, rows_read * (self.size_bytes // rows), ctas)
-        for offset_bytes, box in self._own_boxes(corner, rows_left):
+        for offset_bytes, box in boxes:
             copy = _tma_load(len(box) - 1, self.sharers > 1, ctas)
             copy.emit(base + unsigned(offset_bytes), barrier, tma.l2_policy(self.slot.evict), *box, *mask)
 
@@ -249,14 +260,17 @@ class SlotBuffer:
         is_on_grid = is_multiple(start, self._box_rows) or is_multiple(start, self._rows)
         return extent - start if is_on_grid and not self.slot.zero_fill else None
 
-    def _own_boxes(self, corner: Corner, rows_left: Expr | None) -> Iterator[tuple[Expr, list[Expr]]]:
+    def _own_boxes(
+        self, corner: Corner, rows_left: Expr | None, height: Expr | None = None
+    ) -> Iterator[tuple[Expr, list[Expr]]]:
         """The (offset in the tile, TMA operands) of each box that this block reads, each under its own condition."""
         tile, box_rows = self.tile, self._box_rows
         row_elements = tile.storage_shape[1]
         place = sum(cluster_position(axis) for axis in self.sharing_axes)
+        part_rows = self._part_rows if height is None else height // self._parts
         with when(self._parts == self.sharers or place == 0):
             for row in self._box_starts:
-                row += place * self._part_rows if self._parts > 1 else 0
+                row += place * part_rows if self._parts > 1 else 0
                 with when(rows_left is None or row < rows_left):
                     for chunk in range(0, row_elements, tile.chunk_elements):
                         at = (row, chunk) if tile.major == "K" else (chunk, row)
@@ -265,4 +279,8 @@ class SlotBuffer:
                             last_rows = T.max(1, T.truncmod(corner.tensor.shape[self._row_axis], box_rows))
                             last_map = tma.box_operands(corner, tile, last_rows)[0]
                             box[0] = T.Select(row + box_rows <= rows_left, box[0], last_map)
+                        for each in () if height is None else self._heights:
+                            box[0] = T.Select(
+                                height == each, tma.box_operands(corner, tile, each // self._parts)[0], box[0]
+                            )
                         yield tile.offset_bytes(*at), box
