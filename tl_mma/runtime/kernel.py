@@ -48,9 +48,14 @@ class Kernel:
         self._given_configs = pass_configs or {}
         self._compile_flags = [compile_flags] if isinstance(compile_flags, str) else list(compile_flags or ())
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether it is one of the library's own."""
+        return isinstance(self._program, Recipe)
+
     @cached_property
     def prim_func(self) -> Any:
-        traced = self._program.trace() if isinstance(self._program, Recipe) else self._program
+        traced = self._program.trace() if self.is_ready else self._program
         names = [traced.buffer_map.get(each, each).name for each in traced.params]
         for name in {name for name in names if names.count(name) > 1}:  # the launch would pass one for the other
             raise ValueError(
@@ -61,7 +66,7 @@ class Kernel:
 
     @property
     def name(self) -> str:
-        return self._program.name if isinstance(self._program, Recipe) else str(self.prim_func.attrs["global_symbol"])
+        return self._program.name if self.is_ready else str(self.prim_func.attrs["global_symbol"])
 
     def __call__(self, *arguments: Any) -> Any:
         if taker := interceptor.get():
@@ -84,7 +89,7 @@ class Kernel:
         return self._library
 
     def _find_library(self) -> Path:
-        program = self._program if isinstance(self._program, Recipe) else self._program.script(show_meta=True)
+        program = self._program if self.is_ready else self._program.script(show_meta=True)
         identity = program, self.chip, self._out_idx, self._given_configs, self._compile_flags
         return cache.library(self.name, identity, self.chip.target, lambda: (self.prim_func, self._compiler_configs))
 
@@ -97,7 +102,7 @@ class Kernel:
     def launch(self) -> Callable[..., Any]:
         """What runs it on GPU tensors, on their device's current stream."""
         function, outputs = self.function, len(self.output_buffers)
-        inputs = None if isinstance(self._program, Recipe) else len(self.inputs)
+        inputs = None if self.is_ready else len(self.inputs)
 
         def launch(*arguments: Any) -> Any:
             if inputs not in (None, len(arguments)):
@@ -113,7 +118,7 @@ class Kernel:
     @cached_property
     def output_buffers(self) -> list[Any]:
         """Those of its `T.empty` outputs. The ready kernels have none."""
-        if isinstance(self._program, Recipe):
+        if self.is_ready:
             return []
         indices = self.prim_func.attrs.get("tilelang_out_idx", ())
         return [self.prim_func.buffer_map[self.prim_func.params[int(index)]] for index in indices]

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tl_mma.runtime.devices import intercepted_by
+from tl_mma.runtime.graph_edges import with_better_edges
 from tl_mma.runtime.kernel import Kernel
 
 ALIGNMENT_BYTES = 16  # a plan holds for tensors whose addresses are the same modulo this
@@ -47,7 +48,17 @@ class Plan:
             index = self.device.index
             body = [f"if current() != {index}:", f" with on_device({index}):", *(f"  {line}" for line in body), *body]
         exec(_compiled("\n ".join([f"def replay({', '.join(self.parameters)}):", *body])), namespace)
-        return namespace.pop("replay")
+        replay = namespace.pop("replay")
+        return with_better_edges(replay) if on_gpu and not torch.version.hip and self._is_one_kernel else replay
+
+    @property
+    def _is_one_kernel(self) -> bool:
+        """Whether it only allocates its result and launches one ready kernel, which then writes nothing else."""
+        is_ready = [kernel.is_ready for kernel in self.kernels.values()] == [True]
+        has_state = any(isinstance(each, torch.Tensor) for each in self.constants.values())
+        return (
+            is_ready and not has_state and len(self.lines) == 2 and self.lines[0].startswith(f"{self.result} = empty(")
+        )
 
 
 @lru_cache(maxsize=512)
