@@ -17,6 +17,7 @@ from tl_mma.runtime.timing import race
 
 CACHED_TOKENS = 1024
 GROUP = 128
+MAX_DIFFERENCE = 0.1  # of the logits' norm; bf16's roundings alone grow to 0.04 over 32 random layers
 
 
 class FullCache:
@@ -83,6 +84,8 @@ def report(size, batch, steps):
         difference = (logits[name] - logits["PyTorch"]).norm() / logits["PyTorch"].norm()
         speed = times_us["PyTorch"] / times_us[name]
         print(f"  {name:<8}{times_us[name]:7.0f} us  {speed:.3f} times as fast; logits differ by {difference:.3f}")
+        if not difference < MAX_DIFFERENCE:
+            raise SystemExit(f"The logits of {name} are wrong.")
 
 
 @torch.no_grad()
