@@ -123,8 +123,10 @@ class MatmulProblem:
 
     def check(self, config: "MatmulConfig") -> None:
         """Refuse a config that is legal, but not for this problem."""
-        if self.groups and (config.swap_ab or config.num_k_partitions > 1 or config.tile_width):
-            raise ValueError(f"the config is {config}, but groups allow no swap_ab, num_k_partitions or tile_width")
+        if self.groups and (config.num_k_partitions > 1 or config.tile_width):
+            raise ValueError(f"the config is {config}, but groups allow neither num_k_partitions nor tile_width")
+        if self.groups and config.swap_ab and config.instruction != "wgmma":
+            raise ValueError(f"the config is {config}, but groups take swap_ab only on wgmma; leave it out")
 
     def __str__(self) -> str:
         count = f"{self.batch} of " * (self.batch > 1) + f"{self.groups} groups in " * bool(self.groups)

@@ -47,6 +47,8 @@ def test_uneven_empty_and_tiny_groups(machine):
         {"cluster_shape": (2, 1, 1)},
         {"cluster_shape": (1, 2, 1), "ping_pong": True},
         {"cluster_shape": (1, 1, 2), "block_tile_shape": (256, 64, 32)},
+        {"cluster_shape": (2, 2, 1), "swap_ab": True},
+        {"cluster_shape": (1, 1, 2), "swap_ab": True, "block_tile_shape": (64, 72, 128), "num_consumer": 1},
     ],
     ids=str,
 )
@@ -113,7 +115,7 @@ def test_a_captured_graph_follows_new_offsets(machine):
         ({"b": torch.zeros(2, 8, 16).half()}, "b is torch.float16"),
         ({"scale_a": torch.ones(())}, "only then"),
         ({"bias": torch.ones(4, 16)}, r"\(2, 16\)"),
-        ({"config": MatmulConfig(swap_ab=True)}, "swap_ab"),
+        ({"config": MatmulConfig(num_k_partitions=2)}, "num_k_partitions"),
     ],
 )
 def test_refusals(changes, message):
