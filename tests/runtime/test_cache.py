@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,15 @@ def test_a_cache_that_cannot_be_written_still_compiles(folder):
 def test_importing_needs_no_writable_home(folder):
     folder.write_text("")
     assert "cannot write" in python("import tl_mma", folder / "inside").stderr
+
+
+def test_kernels_that_compile_together_share_one_warning(monkeypatch, caplog):
+    monkeypatch.setattr(cache, "_PATIENCE_S", 0)
+    for _ in range(2):
+        with cache._announcing("gemm", "sm_90a"), cache._announcing("gemm", "sm_90a"):
+            for timer in [each for each in threading.enumerate() if isinstance(each, threading.Timer)]:
+                timer.join(1)
+    assert caplog.text.count("is compiling gemm") == 2
 
 
 def test_a_long_compile_says_what_it_is_doing(monkeypatch, caplog, capfd):

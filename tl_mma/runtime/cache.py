@@ -30,6 +30,7 @@ logger = logging.getLogger("tl_mma")
 tracing_lock = threading.RLock()  # a jit function's tracer keeps state that threads would share
 
 _PATIENCE_S = 3.0
+_speakers: dict[str, threading.Timer] = {}  # one warns for all the like kernels that are compiling at once
 _SOURCE_DIGEST = source_digest("layouts", "schedules", "lowering", "language", "kernels", "runtime")
 
 
@@ -95,13 +96,21 @@ def _discard(entry: Path) -> None:
 def _announcing(name: str, target: str) -> Iterator[None]:
     message = f"tl_mma is compiling {name} for {target}; later runs will load it from {env.get_cache_write_dir()}"
     logger.info(message)
-    timer = threading.Timer(_PATIENCE_S, logger.warning, [message])
+
+    def warn() -> None:
+        if _speakers.setdefault(message, timer) is timer:
+            logger.warning(message)
+
+    timer = threading.Timer(_PATIENCE_S, warn)
     timer.daemon = True
     timer.start()
     try:
         yield
     finally:
         timer.cancel()
+        timer.join()
+        if _speakers.get(message) is timer:
+            del _speakers[message]
 
 
 def library(name: str, identity: object, target: str, program: Callable[[], tuple[Any, dict[str, Any]]]) -> Path:
