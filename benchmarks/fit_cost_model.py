@@ -16,8 +16,9 @@ import tl_mma
 from benchmarks.families.matmul import fresh_large, fresh_rows, product
 from tl_mma.runtime.timing import race, rotated
 from tl_mma.schedules import MatmulConfig, MatmulProblem
-from tl_mma.schedules.hopper_cost import H100, Rates, estimate
+from tl_mma.schedules.hopper_cost import estimate
 from tl_mma.schedules.hopper_matmul import fits_twice, ring_stages
+from tl_mma.schedules.hopper_rates import Rates, rates_for
 
 DRAWS = {
     "decode": (partial(fresh_rows, low=1, high=64), 24),
@@ -45,9 +46,10 @@ def measure(shape):
 def fit(rows):
     """Only differences between configs decide a pick, so most of each shape's common error is forgiven."""
     rows = [(MatmulProblem(*row["shape"]), contenders(row["shape"]), row["us"][1:]) for row in rows]
+    start = np.array(astuple(rates_for(rows[0][0])))
 
     def rates(logs):
-        return Rates(*(np.array(astuple(H100)) * np.exp(logs)))
+        return Rates(*(start * np.exp(logs)))
 
     def residuals(logs):
         errors = [0.03 * logs]
@@ -71,14 +73,16 @@ def main():
         rng = random.Random(options.seed)
         shapes = [(family, draw(rng)) for family, (draw, count) in DRAWS.items() for _ in range(count)]
         with multiprocessing.get_context("spawn").Pool() as pool:
-            pool.map(compile_config, {config for _, shape in shapes for config in contenders(shape)}, 1)
+            pool.map(compile_config, {config.kernel for _, shape in shapes for config in contenders(shape)}, 1)
         rows = [{"family": family, "shape": shape, "us": measure(shape)} for family, shape in shapes]
         options.measurements.write_text(json.dumps(rows))
     rows = json.loads(options.measurements.read_text())
     for family in DRAWS:
         loss = statistics.geometric_mean(row["us"][1] / min(row["us"][1:]) for row in rows if row["family"] == family)
         print(f"{family}: the default takes {loss:.3f} times as long as the best of the leading {LEADING}")
-    print(*(f"{name}: float = {value:.3g}" for name, value in vars(fit(rows)).items()), sep="\n")
+    for title, families in ("FEW_ROWS_OR_QUANTISED", {"decode"}), ("MANY_ROWS", {"mid", "large"}):
+        rates = fit([row for row in rows if row["family"] in families])
+        print(title, *(f"    {name}={value:.3g}," for name, value in vars(rates).items()), sep="\n")
 
 
 if __name__ == "__main__":

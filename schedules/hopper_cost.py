@@ -4,45 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tl_mma.schedules.hopper_rates import Rates, rates_for
 from tl_mma.schedules.matmul_problem import MatmulProblem
 
 if TYPE_CHECKING:
     from tl_mma.schedules.matmul_config import MatmulConfig
 
-
-@dataclass(frozen=True)
-class Rates:
-    """Fitted to an H100 SXM by `python -m benchmarks.fit_cost_model`."""
-
-    launch_us: float = 1.27
-    cold_start_us: float = 0.323  # more, if the block cannot start up beside the previous kernel's
-    cluster_start_us: float = 0.322
-    cycles_per_us: float = 1.63e03
-    lone_consumer_cycles: float = 8.85  # between two instructions, where no other warpgroup fills the gap
-    sm_bytes_per_us: float = 2e05
-    load_latency_us: float = 0.905  # all stages but one are in flight for this long
-    tile_us: float = 0.0371
-    store_us_per_element: float = 3.55e-05
-    cluster_sum_us: float = 0.277
-    cluster_sum_us_per_byte: float = 2.69e-05
-    memory_bytes_per_us: float = 2.92e06
-    imbalance_exponent: float = 0.107
-    l2_bytes_per_us: float = 1.77e07
-    # Random data draws more than the card's 700 W, so a long product takes as long as its energy does.
-    energy_us_per_flop: float = 6.8e-10
-    energy_us_per_shared_byte: float = 1.54e-08
-    energy_us_per_l2_byte: float = 1.12e-09
-    step_sharpness: float = 5.07  # limits that are close slow each other down: they combine as a norm of this order
-    total_sharpness: float = 3.65
-    # What a warpgroup does between its multiplies, one thing after another.
-    promotion_us: float = 0.116
-    promotion_us_per_register: float = 9.5e-04
-    dequantise_us: float = 0.3  # for 64 rows of a step
-    dequantise_issue_us: float = 0.25  # of that, the part that no other warpgroup can overlap
-
-
-H100 = Rates()
 _ADD_PARTITIONS_US = 1.5
+_SM_GROUPS = 8
 
 
 @dataclass(frozen=True)
@@ -60,11 +29,15 @@ def _soft_maximum(values: list[float], sharpness: float) -> float:
     return largest * sum((value / largest) ** sharpness for value in values) ** (1 / sharpness)
 
 
+def _distinct(draws: float, choices: float) -> float:
+    return -choices * math.expm1(-draws / choices)
+
+
 def _rows_of_tiles(rows: int, tile_rows: int, groups: int) -> tuple[float, float]:
     """How many to expect, and how many Bs they read. Rows fall into groups at random, and each group ends mid-tile."""
     if not groups:
         return math.ceil(rows / tile_rows), 1
-    filled = -groups * math.expm1(-rows / groups)
+    filled = _distinct(rows, groups)
     return max(filled, rows / tile_rows + filled / 2), filled
 
 
@@ -84,14 +57,16 @@ def _threads_us(config: "MatmulConfig", blocks_per_sm: int, rates: Rates) -> lis
 
 
 def estimate(
-    config: "MatmulConfig", problem: MatmulProblem, fits_twice: bool, stages: int, rates: Rates = H100
+    config: "MatmulConfig", problem: MatmulProblem, fits_twice: bool, stages: int, rates: Rates | None = None
 ) -> Estimate:
+    rates = rates or rates_for(problem)
     form, order, element_bytes = config.operands, -1 if config.swap_ab else 1, config.dtype.bits / 8
     (rows, columns), (lefts, rights) = (problem.m, problem.n)[::order], (len(form.left), len(form.right))[::order]
     (tile_m, tile_n), (cluster_m, cluster_n, cluster_k) = config.used_tile, config.cluster_shape
     cluster_blocks, copies = math.prod(config.cluster_shape), problem.batch * config.num_k_partitions
     cluster_rows, weights = _rows_of_tiles(rows, tile_m * cluster_m, problem.groups)
-    clusters = copies * math.ceil(cluster_rows) * math.ceil(columns / tile_n / cluster_n)
+    cluster_columns = math.ceil(columns / tile_n / cluster_n)
+    clusters = copies * math.ceil(cluster_rows) * cluster_columns
     resident = problem.chip.resident_clusters(cluster_blocks)
     rounds = math.ceil(clusters / resident / config.blocks_per_sm)
     running = math.ceil(clusters / rounds)
@@ -105,26 +80,36 @@ def estimate(
     consumers = min(rounds, 2) if config.ping_pong else config.num_consumer
     is_alone = consumers * blocks_per_sm == 1 and tile_n > 64
     cycles = max(tile_n / 2, operand_bytes / 128) + rates.lone_consumer_cycles * is_alone
+    is_dispatched = bool(config.tile_width) and consumers == 1
     left_row, right_row = form.row_bytes(config.k_step, config.dtype.bits)[::order]
     left_bytes, right_bytes = lefts * min(tile_m, rows) * left_row, rights * min(tile_n, columns) * right_row
     step_limits = [
-        blocks_per_sm * instructions * cycles / rates.cycles_per_us,
+        blocks_per_sm * (instructions * cycles + rates.dispatch_cycles * is_dispatched) / rates.cycles_per_us,
         blocks_per_sm * (left_bytes + right_bytes) / rates.sm_bytes_per_us,
         rates.load_latency_us / max(1, stages - 1),
         *_threads_us(config, blocks_per_sm, rates),
     ]
     multiply_us = steps * _soft_maximum(step_limits, rates.step_sharpness)
     elements = tile_m * tile_n
-    finish_us = rates.tile_us + elements * (
-        rates.store_us_per_element + problem.epilogue_cost / 128 / rates.cycles_per_us
-    )
+    store_us = elements * rates.store_us_per_element * (rates.transposed_store_factor if config.swap_ab else 1)
+    epilogue_us = tile_m * config.block_tile_shape[1] * problem.epilogue_cost / 128 / rates.cycles_per_us
+    finish_us = rates.tile_us + store_us + epilogue_us
     if cluster_k > 1:
         finish_us += rates.cluster_sum_us + rates.cluster_sum_us_per_byte * 4 * elements * form.results
     tile_us = max(multiply_us, finish_us) if config.ping_pong else multiply_us + finish_us
     last_us = (min(multiply_us, finish_us) + finish_us / 2) * config.ping_pong  # one consumer stores it alone
 
     l2_bytes = all_steps * (left_bytes / cluster_n + right_bytes / cluster_m)
+    band = min(math.ceil(cluster_rows), max(config.band_rows / cluster_m, running / cluster_columns), running)
+    neighbours = max(1, running / _SM_GROUPS)
+    together = math.exp(-min(steps, 256) * (stages / 6) ** 3 / rates.drift_steps)
+    left_share, right_share = (
+        1 - together * (1 - _distinct(neighbours, count) / neighbours) for count in (band, running / band)
+    )
+    slice_bytes = all_steps * (left_bytes / cluster_n * left_share + right_bytes / cluster_m * right_share)
     out_bytes = copies * rows * columns * (max(2, element_bytes) if config.num_k_partitions == 1 else 4)
+    if tile_n % 16 and not config.swap_ab:
+        out_bytes *= rates.half_sector_factor
     read_bytes = (lefts * rows * left_row + weights * rights * columns * right_row) * problem.k / config.k_step
     imbalance = rounds * blocks_per_sm * min(running, resident) / clusters  # the busiest SM's work, over the mean
     limits_us = {
@@ -132,7 +117,7 @@ def estimate(
         "memory": (problem.batch * read_bytes + out_bytes)
         * imbalance**rates.imbalance_exponent
         / rates.memory_bytes_per_us,
-        "L2": l2_bytes / rates.l2_bytes_per_us,
+        "L2": l2_bytes / rates.l2_bytes_per_us + slice_bytes / rates.l2_slice_bytes_per_us,
         "power": l2_bytes * rates.energy_us_per_l2_byte
         + all_steps * instructions * 64 * tile_n * 32 * rates.energy_us_per_flop
         + all_steps * instructions * operand_bytes * rates.energy_us_per_shared_byte,

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from tl_mma.layouts import find_atoms
 from tl_mma.layouts.checks import require_multiple, require_one_of
-from tl_mma.schedules import hopper_quantised
+from tl_mma.schedules import hopper_plain, hopper_quantised
 from tl_mma.schedules.chips import KIB
 from tl_mma.schedules.hopper_cost import estimate
 from tl_mma.schedules.matmul_problem import FORMS, Form, MatmulProblem
@@ -22,9 +23,8 @@ _MAX_ACCUMULATOR_REGISTERS = {1: 192, 2: 192, 3: 112}
 _HALF_SM_BYTES = 113 * KIB
 _ROW_BYTES = 128  # the widest swizzle
 _MAX_STAGES = 16
-_FEW_ROWS = 1024
-_LONG_EPILOGUE = 8
-_WORKSPACE_FRACTION = 2  # partial sums may take half of what the operands do
+_MAX_PACKED_STAGES = 32  # their barriers must fit
+_TILE_COST_COLUMNS = 32  # a tile costs as much again as this many of its columns
 
 
 def staging_bytes_per_warp(wave_shape: tuple[int, int]) -> int:
@@ -58,6 +58,7 @@ def check(config: "MatmulConfig") -> None:
 
 def _check_tile_width(config: "MatmulConfig") -> None:
     require_one_of(config.tile_width, config.tile_widths, "tile_width")
+    require_one_of(config.num_pipeline_stages, range(1, _MAX_PACKED_STAGES + 1), "num_pipeline_stages with tile_width")
     columns = config.block_tile_shape[1]
     is_one_instruction = columns <= 256 and (config.mma_shape or config.block_tile_shape)[1] == columns
     if not is_one_instruction or column_passes(config) > 1 or (config.operands.block_scaled and not config.swap_ab):
@@ -82,6 +83,7 @@ def column_passes(config: "MatmulConfig") -> int:
     return 2 if may_halve and 2 * registers > _MAX_ACCUMULATOR_REGISTERS[config.num_consumer] else 1
 
 
+@lru_cache(maxsize=4096)
 def fits_twice(config: "MatmulConfig") -> bool:
     """Whether two blocks fit on an SM, so that the next kernel can start up beside this one."""
     return config.shared_bytes <= _HALF_SM_BYTES and _accumulator_registers(config) * config.num_consumer <= 128
@@ -111,6 +113,7 @@ def _stage_bytes(config: "MatmulConfig", width: int) -> int:
     )
 
 
+@lru_cache(maxsize=4096)
 def ring_stages(config: "MatmulConfig") -> int:
     """How many K steps shared memory holds."""
     stages, packing = config.num_pipeline_stages // config.k_group_size, packed_ring(config)
@@ -136,71 +139,59 @@ def _memory(fields: dict[str, Any], form: Form, bits: int) -> tuple[int, int]:
 
 
 def candidate(problem: MatmulProblem, fields: dict[str, Any], half_sm: bool = False) -> dict[str, Any]:
-    """`fields`, with as many stages as fit."""
+    """`fields`, with as many stages as fit, up to their "most_stages"."""
     consumers = 2 if fields.get("ping_pong") or fields["block_tile_shape"][0] % 128 == 0 else 1
     fields = {"cluster_shape": (1, 1, 1), "swap_ab": False, "ping_pong": False, "k_group_size": 1, **fields}
     fields.setdefault("num_consumer", consumers)
-    stage_bytes, other_bytes = _memory(fields, FORMS[problem.form], problem.dtype.bits)
+    form, group = FORMS[problem.form], fields["k_group_size"]
+    stage_bytes, other_bytes = _memory(fields, form, problem.dtype.bits)
+    if _packs(fields, form) and not half_sm:
+        tile_m, tile_n, tile_k = fields["block_tile_shape"]
+        stage_bytes = form.stage_bytes((tile_m, tile_n // 2 + 8, tile_k), fields["swap_ab"], problem.dtype.bits)
     budget = _HALF_SM_BYTES if half_sm else problem.chip.shared_bytes_per_block
-    slots: int = max(1, min(_MAX_STAGES, (budget - other_bytes) // stage_bytes // fields["k_group_size"]))
-    if _packs(fields, FORMS[problem.form]) and not half_sm:
-        (tile_m, tile_n, tile_k), swap = fields["block_tile_shape"], fields["swap_ab"]
-        least_bytes = FORMS[problem.form].stage_bytes((tile_m, tile_n // 2 + 8, tile_k), swap, problem.dtype.bits)
-        slots = min(_MAX_STAGES, (budget - other_bytes) // least_bytes // fields["k_group_size"])
-    return {"num_pipeline_stages": slots * fields["k_group_size"], "stream_b": True} | fields
-
-
-def _ping_pong_widths(problem: MatmulProblem) -> tuple[int, ...]:
-    """A narrow tile draws more power, and pays only where the epilogue is much of the work."""
-    if FORMS[problem.form].results == 2:
-        return (96,)
-    if problem.epilogue_cost >= _LONG_EPILOGUE:  # it needs the registers that a wider tile would take
-        return (128,) * (problem.k <= 2048)
-    return (192, 176, 160) + (128,) * (problem.k <= 512)
-
-
-def _shapes(problem: MatmulProblem) -> Iterator[hopper_quantised.Shape]:
-    """(tile, other fields, whether it takes half an SM). Each won somewhere, and each is one more kernel to compile."""
-    if problem.m <= 64:  # memory-bound: M becomes the instruction's N, and blocks split K until all SMs are reading
-        width = 16 if problem.m <= 16 else 64
-        for blocks in (1, 2, 4):
-            # The next kernel starts up beside this one, and fetches its first weights while this one drains.
-            fields: dict[str, Any] = {"swap_ab": True, "prefetch_steps": 5, "pdl_level": 2 if width == 16 else 1}
-            fields["blocks_per_sm"] = 1 if width == 16 and blocks < 4 else 2
-            yield (64, width), fields | {"cluster_shape": (1, 1, blocks)}, True
-        if width == 64 and problem.batch * problem.n <= 32 * problem.chip.num_sms:
-            yield (64, 64), {"swap_ab": True, "cluster_shape": (1, 1, 2)}, False
-    else:  # several widths, so that some number of tiles is close to a multiple of the SMs
-        widths = (256, 224, 192, 160, 128, 96, 64) + (144, 112, 80) * (problem.m <= _FEW_ROWS)
-        yield from (((128, width), {}, False) for width in widths)
-        yield from (((64, width), {}, False) for width in (192, 128))
-        yield from (((128, width), {"cluster_shape": (1, 1, 2)}, False) for width in (128, 64))
-        yield (128, 128), {"cluster_shape": (1, 1, 3)}, False
-        results = FORMS[problem.form].results
-        pair = {"cluster_shape": (2, 1, 1), "stream_b": False}
-        yield from (((128, width // results), pair, False) for width in (256, 240, 224, 208))
-        for width in _ping_pong_widths(problem):
-            yield (128, width), pair | {"ping_pong": True}, False
-            yield (128, width), {"ping_pong": True, "stream_b": False}, False
-        if problem.m <= _FEW_ROWS:  # heights that 128 rows do not divide well
-            yield from ((tile, {"swap_ab": True}, False) for tile in ((64, 192), (128, 176), (128, 224)))
-    for parts in (8, 32):  # few tiles and a long K
-        workspace_bytes = 4 * parts * problem.m * problem.n
-        if workspace_bytes <= (problem.m + problem.n) * problem.k * problem.dtype.bits // 8 // _WORKSPACE_FRACTION:
-            yield (64, 64), {"num_k_partitions": parts}, True
+    slots: int = max(1, min(fields.pop("most_stages", _MAX_STAGES), (budget - other_bytes) // stage_bytes // group))
+    return {"num_pipeline_stages": slots * group, "stream_b": True} | fields
 
 
 def candidates(problem: MatmulProblem, fixed: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    for tile, fields, half_sm in (hopper_quantised.shapes if hopper_quantised.covers(problem) else _shapes)(problem):
-        fields = {"block_tile_shape": (*tile, _ROW_BYTES * 8 // problem.dtype.bits)[:3]} | fields | fixed
-        fields = candidate(problem, fields, half_sm)
+    for tile, fields, half_sm in (hopper_quantised if hopper_quantised.covers(problem) else hopper_plain).shapes(
+        problem
+    ):
+        fields = {"block_tile_shape": (*tile, _ROW_BYTES * 8 // problem.dtype.bits)[:3]} | fields
+        if fixed.keys() & {"block_tile_shape", "mma_shape", "num_pipeline_stages"}:  # they mean exactly that
+            fields["tile_width"] = 0
+        if "block_tile_shape" in fixed:
+            fields.pop("num_consumer", None)
+        fields = candidate(problem, fields | fixed, half_sm)
         splits_k = fields["cluster_shape"][2] * fields.get("num_k_partitions", 1) > 1
-        # TMA moves whole 128-byte rows fastest, and an operand stored along N has them only in tiles 64 wide.
-        width, is_k_major = fields["block_tile_shape"][1], problem.k_major[not fields["swap_ab"]]
         if fixed:  # the overrides may have made the block too large to share its SM
             fields["blocks_per_sm"] = 1
-        if not (problem.batch_invariant and splits_k) and (is_k_major or width % 64 == 0 or width < 64 or fixed):
+        if problem.batch_invariant and splits_k:
+            continue
+        # TMA moves whole 128-byte rows fastest, and an operand stored along N has them only in tiles 64 wide.
+        width, is_k_major = fields["block_tile_shape"][1], problem.k_major[not fields["swap_ab"]]
+        if is_k_major and fields.get("tile_width") and "tile_width" not in fixed:
+            yield from (fields | {"tile_width": each} for each in _fitting_widths(problem, fields))
+        elif is_k_major or width % 64 == 0 or width < 64 or fixed:
             yield fields
+
+
+def tile_widths(columns: int, cluster_shape: tuple[int, ...], partitioned_multicast: bool) -> range:
+    """More than half of a tile's columns. Each block's part of a shared tile is whole groups of 8 stored rows."""
+    step = 8 * cluster_shape[0] if partitioned_multicast else 8
+    return range(columns // 2 // step * step + step, columns + 1, step)
+
+
+def _fitting_widths(problem: MatmulProblem, fields: dict[str, Any]) -> list[int]:
+    """The narrowest width for each number of rounds of tiles: the two of those that leave a block the least to do."""
+    (tile_m, tile_n, _), cluster = fields["block_tile_shape"], fields["cluster_shape"]
+    rows, columns = (problem.m, problem.n)[:: -1 if fields["swap_ab"] else 1]
+    rows_of_tiles = problem.batch * fields.get("num_k_partitions", 1) * -(-rows // (tile_m * cluster[0]))
+    resident = problem.chip.resident_clusters(math.prod(cluster))
+    widths = tile_widths(tile_n, cluster, fields.get("partitioned_multicast", True))
+    narrowest = {-(rows_of_tiles * (-columns // (width * cluster[1])) // resident): width for width in reversed(widths)}
+    by_work = sorted(narrowest, key=lambda rounds: rounds * (narrowest[rounds] + _TILE_COST_COLUMNS))
+    return [narrowest[rounds] for rounds in by_work[:2]]
 
 
 def predict_us(config: "MatmulConfig", problem: MatmulProblem) -> float:

@@ -1,13 +1,18 @@
 """Every compile-time choice of a matmul kernel."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from tl_mma.layouts import DType, as_dtype
 from tl_mma.layouts.atoms.record import as_family
 from tl_mma.layouts.checks import as_int, listed, require_multiple, unknown
 from tl_mma.schedules.chips import Chip, as_chip
+from tl_mma.schedules.few_kernels import default_index
+from tl_mma.schedules.hopper_matmul import tile_widths
 from tl_mma.schedules.matmul_problem import FORMS, Form, MatmulProblem
 from tl_mma.schedules.matmul_rules import MatmulRules, rules_for
 from tl_mma.schedules.tiling import WARP_LEVEL_FAMILIES, as_extents
@@ -92,31 +97,26 @@ class MatmulConfig:
     def for_problem(
         cls, m: int, n: int, k: int, *, dtype: Any = "bf16", target: Any = "sm_90a", **options: Any
     ) -> "MatmulConfig":
-        """The legal config with the least predicted time. `options` fix any field, or describe a `MatmulProblem`."""
+        """The default config: the first that `rank` gives. `options` fix any field, or describe a `MatmulProblem`."""
         return cls.rank(m, n, k, dtype=dtype, target=target, **options)[0][1]
 
     @classmethod
     def rank(cls, m: int, n: int, k: int, **options: Any) -> list[tuple[float, "MatmulConfig"]]:
-        """The (predicted microseconds, config) of every candidate, fastest first."""
+        """The (predicted microseconds, config) of every candidate, fastest first.
+
+        With no field fixed, a config whose kernel other Ms share goes before any that are only a little faster.
+        """
         described = {name: options.pop(name) for name in _names(MatmulProblem) if name in options}
         problem = MatmulProblem(m, n, k, **described)
         for name in options.keys() - _names(cls):
             raise unknown("option", name, [*_names(cls), *_names(MatmulProblem)])
         options |= {name: as_extents(options[name], "MNK", name) for name in options.keys() & _SHAPES}
         options |= {name: as_int(options[name], name) for name in options.keys() & _COUNTS}
-        rules = rules_for(as_family(options.get("instruction") or problem.chip.families[0]))
-        ranked, refusal = {}, ValueError(f"no config suits {problem}" + f" with {options}; fix fewer" * bool(options))
-        for candidate in rules.candidates(problem, options):
-            try:
-                config = cls(**candidate | options, dtype=problem.dtype, form=problem.form, target=problem.chip.target)
-                problem.check(config)
-            except ValueError as error:
-                refusal = error
-            else:
-                ranked[config] = rules.predict_us(config, problem)
-        if not ranked:
-            raise refusal
-        return sorted(((time_us, config) for config, time_us in ranked.items()), key=lambda entry: entry[0])
+        ranked = sorted(((us, config) for config, us in _predicted(problem, options).items()), key=itemgetter(0))
+        if problem.is_plain and not options:
+            default = default_index(problem, [(us, config.kernel) for us, config in ranked], _times_by_kernel)
+            ranked.insert(0, ranked.pop(default))
+        return ranked
 
     def explain(self, m: int, n: int, k: int, **described: Any) -> str:
         """How this config cuts up a problem, and what limits its speed there."""
@@ -145,9 +145,13 @@ class MatmulConfig:
 
     @property
     def tile_widths(self) -> range:
-        """What `tile_width` may be: more than half of the tile's columns, in the steps that TMA's boxes allow."""
-        columns, step = self.block_tile_shape[1], 8 * self.cluster_shape[0] ** self.partitioned_multicast
-        return range(columns // 2 // step * step + step, columns + 1, step)
+        """What `tile_width` may be."""
+        return tile_widths(self.block_tile_shape[1], self.cluster_shape, self.partitioned_multicast)
+
+    @property
+    def kernel(self) -> "MatmulConfig":
+        """The one config that stands for all that share this one's compiled kernel."""
+        return _made(**vars(self) | {"tile_width": self.tile_widths[-1]}) if self.tile_width else self
 
     @property
     def used_tile(self) -> tuple[int, int]:
@@ -170,6 +174,32 @@ class MatmulConfig:
             if each.name != "instruction" and (value := getattr(self, each.name)) != each.default
         ]
         return ", ".join([f"{'x'.join(map(str, self.block_tile_shape))} on {self.instruction}", *changed])
+
+
+_made = lru_cache(maxsize=4096)(MatmulConfig)
+
+
+def _predicted(problem: MatmulProblem, fixed: dict[str, Any]) -> dict[MatmulConfig, float]:
+    """The microseconds of every legal candidate."""
+    rules = rules_for(as_family(fixed.get("instruction") or problem.chip.families[0]))
+    times_us, refusal = {}, ValueError(f"no config suits {problem}" + f" with {fixed}; fix fewer" * bool(fixed))
+    described: Any = {"dtype": problem.dtype, "form": problem.form, "target": problem.chip.target}
+    for candidate in rules.candidates(problem, fixed):
+        try:
+            config = (MatmulConfig if fixed else _made)(**candidate | fixed, **described)
+            problem.check(config)
+        except ValueError as error:
+            refusal = error
+        else:
+            times_us[config] = rules.predict_us(config, problem)
+    if not times_us:
+        raise refusal
+    return times_us
+
+
+def _times_by_kernel(problem: MatmulProblem) -> dict[Hashable, float]:
+    slowest_first = sorted(_predicted(problem, {}).items(), key=itemgetter(1), reverse=True)
+    return {config.kernel: time_us for config, time_us in slowest_first}
 
 
 def _names(record: Any) -> list[str]:

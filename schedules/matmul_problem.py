@@ -12,6 +12,7 @@ from tl_mma.schedules.chips import Chip, as_chip
 if TYPE_CHECKING:
     from tl_mma.schedules.matmul_config import MatmulConfig
 
+FEW_ROWS = 64  # up to here, a product is bound by reading B
 SCALE_BLOCK = 128  # the K, and the N, that one block scale covers
 
 
@@ -120,6 +121,11 @@ class MatmulProblem:
     @property
     def chip(self) -> Chip:
         return self.target
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is neither quantised nor grouped."""
+        return self.dtype.bits >= 16 and not (self.groups or FORMS[self.form].int4_groups)
 
     def check(self, config: "MatmulConfig") -> None:
         """Refuse a config that is legal, but not for this problem."""

@@ -34,6 +34,10 @@ def test_shared_memory_is_the_ring_the_staging_area_and_the_barriers():
         ({"num_pipeline_stages": 0}, "at least 1"),
         ({"k_group_size": 3}, "is 4.*multiple of 3"),
         ({"ping_pong": True, "num_consumer": 1}, "num_consumer is 1.*2"),
+        ({"tile_width": 128}, "tile_width is 128.*nearest legal value is 136"),
+        ({"tile_width": 136, "mma_shape": (64, 128, 16)}, "one instruction spans"),
+        ({"tile_width": 136, "instruction": "mma.sync"}, "mma.sync uses whole tiles"),
+        ({"block_tile_shape": (192, 256, 64), "num_consumer": 3}, "128 accumulator registers.*112"),
         ({"swap_ab": "no"}, "True or False"),
         ({"pdl_level": 7}, "unknown pdl_level 7"),
         ({"instruction": "mfma"}, "sm_90a has no mfma"),
@@ -80,3 +84,10 @@ def test_every_problem_gets_a_safe_default():
 def test_the_explanation_names_the_limit():
     assert "Limited by memory" in MatmulConfig.for_problem(8, 8192, 8192).explain(8, 8192, 8192)
     assert "512 tiles on 128 blocks: 4 each, of 64 K steps" in MatmulConfig().explain(4096, 4096, 4096)
+
+
+@pytest.mark.parametrize("weight", [(4096, 4096), (14336, 4096), (4096, 14336), (1280, 5120)], ids=str)
+def test_a_server_whose_m_changes_needs_a_handful_of_kernels(weight):
+    ranked = [MatmulConfig.rank(m, *weight) for m in range(1, 2048, 9)]
+    assert len({each[0][1].kernel for each in ranked}) <= 9
+    assert all(each[0][0] <= 1.08 * min(time_us for time_us, _ in each) for each in ranked)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import tilelang.language as T
@@ -38,7 +38,7 @@ def split_config(config: MatmulConfig, m: int, n: int) -> tuple[MatmulConfig, tu
     if not config.tile_width:
         return config, ()
     numbers = config.tile_width // config.tile_widths.step, -(-(m if config.swap_ab else n) // config.tile_width)
-    return replace(config, tile_width=config.tile_widths[-1]), numbers
+    return config.kernel, numbers
 
 
 class Matmul:

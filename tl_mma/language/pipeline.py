@@ -113,7 +113,8 @@ class Pipeline:
     blocks on the other.
 
     With `size_bytes` the ring takes that much shared memory, and has as many stages as fit there, up to `stages`: more,
-    the fewer `columns` its slots have at run time. Each is at least `lends_bytes` long, for `lend()`.
+    the fewer `columns` its slots have at run time. Each is at least `lends_bytes` long, for `lend()`. A multiply
+    must then have those columns among its `widths`, since the next stage follows them at once.
     """
 
     def __init__(

@@ -9,7 +9,6 @@ import numpy as np
 
 from ..faults import KernelFault, spell_ranges
 from .machine import Block, Cluster
-from .ordering import Plane
 from .threads import WARPGROUP_THREADS, Group, operation
 from .values import Array, Value
 
@@ -26,7 +25,6 @@ class Meeting:
     knowledge: Array
     arrived: list[int] = field(default_factory=list)
     done: bool = False
-    issued: Array | None = None  # what even a relaxed arrival comes after: enough for a peer to exit
 
 
 def _settle(block: Block, number: int) -> None:
@@ -98,7 +96,6 @@ def arrive_cluster(group: Group, relaxed: bool) -> None:
     if any(("cluster", warp) in block.tickets for warp in warps):
         raise KernelFault("illegal instruction", "a second barrier.cluster.arrive before barrier.cluster.wait")
     released = [block.clocks.release(block.warps(group))]
-    meeting.issued = released[0] if meeting.issued is None else np.maximum(meeting.issued, released[0])
     if relaxed:  # orders no data, only what fence.mbarrier_init covered
         released = [block.init_fences[warp] for warp in warps if warp in block.init_fences]
     meeting.knowledge = np.maximum.reduce([meeting.knowledge, *released])
@@ -132,8 +129,6 @@ def wait(group: Group, scope: str) -> Value:
             passed.setdefault(id(meeting), (meeting, []))[1].append(warp)
     for meeting, warps in passed.values():
         block.clocks.acquire(np.array(warps) + block.first_warp, meeting.knowledge)
-        if meeting.issued is not None:
-            block.forget_visits(meeting.issued[Plane.FINISHED])
     released = [warp for _, warps in passed.values() for warp in warps]
     if len(released) in (0, len(group.threads.warps)):
         return bool(released)

@@ -108,12 +108,11 @@ class Cluster:
     def finish(self) -> None:
         for block in self.blocks:
             known = self.clocks.finished[block.first_warp : block.first_warp + self.warps_per_block].max(axis=0)
-            block.forget_visits(known)
-            for visit in block.visits.values():
+            for visit in (visit for agent, visit in block.visits.items() if unstamp(visit)[1] > known[agent]):
                 raise KernelFault(
                     "race",
                     f"{block} may exit before the {self.describe(visit)} reaches its shared memory; "
-                    "end the kernel with a cluster barrier",
+                    "end the kernel with a cluster barrier that is not relaxed",
                 )
             if block.tensor_memory is not None:
                 block.tensor_memory.finish()
@@ -176,9 +175,6 @@ class Block:
         if peer is not self and access is not None:
             peer.visits.update(zip(np.ravel(access.agent).tolist(), np.ravel(access.stamps).tolist(), strict=True))
         return peer
-
-    def forget_visits(self, finished: Array) -> None:
-        self.visits = {agent: visit for agent, visit in self.visits.items() if unstamp(visit)[1] > finished[agent]}
 
     def ranks(self, mask: int) -> list[int]:
         """The blocks that a multicast mask selects."""

@@ -1,0 +1,73 @@
+"""The constants of Hopper's cost model."""
+
+from dataclasses import dataclass
+
+from tl_mma.schedules.matmul_problem import FEW_ROWS, MatmulProblem
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Fitted to an H100 SXM by `python -m benchmarks.fit_cost_model`."""
+
+    launch_us: float = 1.27
+    cold_start_us: float = 0.323  # more, if the block cannot start up beside the previous kernel's
+    cluster_start_us: float = 0.322
+    cycles_per_us: float = 1.63e03
+    lone_consumer_cycles: float = 8.85  # between two instructions, where no other warpgroup fills the gap
+    sm_bytes_per_us: float = 2e05
+    load_latency_us: float = 0.905  # all stages but one are in flight for this long
+    tile_us: float = 0.0371
+    transposed_store_factor: float = 1.0  # under swap_ab
+    half_sector_factor: float = 1.0  # on the bytes written, where tiles start in the middle of 32 bytes
+    dispatch_cycles: float = 1e-03  # of a step, to branch to the instruction of the tile's width
+    store_us_per_element: float = 3.55e-05
+    cluster_sum_us: float = 0.277
+    cluster_sum_us_per_byte: float = 2.69e-05
+    memory_bytes_per_us: float = 2.92e06
+    imbalance_exponent: float = 0.107
+    l2_bytes_per_us: float = 1.77e07
+    l2_slice_bytes_per_us: float = 1e09  # requests that SMs of one group make together reach the slices once
+    drift_steps: float = 1e09  # after this many, blocks have drifted too far apart for that; sooner with a deep ring
+    # Random data draws more than the card's 700 W, so a long product takes as long as its energy does.
+    energy_us_per_flop: float = 6.8e-10
+    energy_us_per_shared_byte: float = 1.54e-08
+    energy_us_per_l2_byte: float = 1.12e-09
+    step_sharpness: float = 5.07  # limits that are close slow each other down: they combine as a norm of this order
+    total_sharpness: float = 3.65
+    # What a warpgroup does between its multiplies, one thing after another.
+    promotion_us: float = 0.116
+    promotion_us_per_register: float = 9.5e-04
+    dequantise_us: float = 0.3  # for 64 rows of a step
+    dequantise_issue_us: float = 0.25  # of that, the part that no other warpgroup can overlap
+
+
+FEW_ROWS_OR_QUANTISED = Rates()
+MANY_ROWS = Rates(
+    launch_us=1.29,
+    cluster_start_us=0.251,
+    cycles_per_us=1.63e03,
+    lone_consumer_cycles=0.84,
+    sm_bytes_per_us=1.62e05,
+    load_latency_us=1.01,
+    tile_us=0.0469,
+    transposed_store_factor=1.45,
+    half_sector_factor=1.64,
+    dispatch_cycles=54.6,
+    store_us_per_element=5.86e-05,
+    cluster_sum_us=0.563,
+    cluster_sum_us_per_byte=1.66e-05,
+    memory_bytes_per_us=2.87e06,
+    imbalance_exponent=0.102,
+    l2_bytes_per_us=3.04e08,
+    l2_slice_bytes_per_us=8.1e06,
+    drift_steps=2.38e03,
+    energy_us_per_flop=7.92e-10,
+    energy_us_per_shared_byte=4.99e-09,
+    energy_us_per_l2_byte=7.61e-10,
+    step_sharpness=7.69,
+    total_sharpness=4.6,
+)
+
+
+def rates_for(problem: MatmulProblem) -> Rates:
+    return MANY_ROWS if problem.is_plain and problem.m > FEW_ROWS else FEW_ROWS_OR_QUANTISED

@@ -1,0 +1,97 @@
+"""Tiles whose width is a run-time value, and the rings that pack them."""
+
+from contextlib import nullcontext
+
+import pytest
+import tilelang.language as T
+import torch
+
+import tl_mma
+from tests.support import assert_assembles, assert_exact, on, product
+from tl_mma.lowering import ptx
+from tl_mma.lowering.emitter import Instruction
+from tl_mma.simulator import KernelFault
+
+KIB = 1024
+
+
+@tl_mma.jit
+def strip_gemm(A, B, C, eighths, size_bytes=0, lends_bytes=0, drains=True, use=lambda tile: tile):
+    """A pair of blocks shares A, and each makes two tiles of `8 * eighths` columns."""
+    n, stride = T.dynamic("n, stride")
+    A: T.Tensor((64, 320), T.bfloat16)
+    B: T.Tensor((n, 320), T.bfloat16)
+    C: T.StridedTensor((64, n), (stride, 1), T.bfloat16)
+    eighths: T.int32
+    with T.Kernel(2, threads=160, cluster_dims=2) as block:
+        width, weights = eighths * 8, tl_mma.transposed(B)
+        a, b = tl_mma.Slot((64, 64), A, shared_along=0), tl_mma.Slot((64, 128), weights, columns=width)
+        ring = tl_mma.Pipeline(4, size_bytes=size_bytes, lends_bytes=lends_bytes, a=a, b=b)
+        with tl_mma.role("multiply", 128):
+            acc = tl_mma.alloc_accumulator((64, 128))
+            for tile in T.serial(2):
+                for k in T.serial(5):
+                    with ring.consume() as stage:
+                        narrowing = {"columns": width, "widths": (8, 40, 72, 96)}
+                        tl_mma.mma(stage.a, use(stage.b), acc, clear_accum=k == 0, wait=False, **narrowing)
+                with ring.lend() if lends_bytes > 0 else nullcontext():
+                    tl_mma.store(acc.read(), C[0, (2 * tile + block) * width], columns=width)
+        with tl_mma.role("load", 1):
+            for tile in T.serial(2):
+                for k in T.serial(5):
+                    with ring.produce() as stage:
+                        stage.load(A[0, k * 64], stage.a)
+                        stage.load(weights[k * 64, (2 * tile + block) * width], stage.b)
+                if lends_bytes > 0:
+                    with ring.produce():
+                        pass
+            if drains:
+                ring.drain()
+
+
+def operands(machine, n):
+    return machine.integers(64, 320), machine.integers(n, 320), *machine.guarded(64, n)
+
+
+@pytest.mark.parametrize(("size_bytes", "lends_bytes"), [(0, 0), (48 * KIB, 0), (52 * KIB, 8 * KIB)])
+def test_one_kernel_serves_every_width(machine, size_bytes, lends_bytes):
+    """The last tile is ragged, or lies outside. Unless the ring is packed, `mma` may round a width up."""
+    for width, n in (8, 32), (40, 152), (96 if size_bytes else 56, 168), (72, 283), (128, 512):
+        a, b, c, check_guard = operands(machine, n)
+        strip_gemm(a, b, c, width // 8, size_bytes, lends_bytes, target=machine.target)
+        assert_exact(c, product(a, b.T))
+        check_guard()
+
+
+def test_the_branches_keep_multiplies_in_flight():
+    a, b, c = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((64, 320), (64, 320), (64, 64)))
+    kernel = tl_mma.compile(strip_gemm, "sm_90a", a, b, c, 2, 52 * KIB, 8 * KIB)
+    for width in 8, 40, 72, 96, 128:
+        assert_assembles(kernel, rf"HGMMA\.64x{width}x16")
+    assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in kernel.disassembly
+
+
+def test_a_block_outlives_its_peer_s_last_arrival(machine, monkeypatch):
+    """On an H100, a relaxed barrier here faulted now and then."""
+    a, b, c, _ = operands(machine, 64)
+    strip_gemm(a, b, c, 5, 52 * KIB, 8 * KIB, drains=False, target=machine.target)
+    assert_exact(c, product(a, b.T))
+    monkeypatch.setattr(ptx, "CLUSTER_ARRIVE", Instruction("cluster_arrive", "barrier.cluster.arrive.relaxed;"))
+    with pytest.raises(KernelFault, match="may exit before the mbarrier"):
+        strip_gemm(a.cpu(), b.cpu(), c.cpu(), 5, 56 * KIB, 8 * KIB, drains=False, target="sm_90a")
+
+
+@on("sm_90a")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size_bytes": 40 * KIB}, "size_bytes is 40960.*two stages.*49152"),
+        ({"lends_bytes": 8 * KIB}, "lends_bytes is 8192.*needs a Pipeline with size_bytes"),
+        ({"size_bytes": 48 * KIB, "lends_bytes": KIB}, "2048 of lends_bytes for each warp"),
+        ({"size_bytes": 48 * KIB, "use": lambda tile: tile[0, 0]}, "`b` is in a Pipeline with size_bytes"),
+    ],
+    ids=["small", "unpacked", "short loan", "element"],
+)
+def test_refusals(machine, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        strip_gemm(*operands(machine, 64)[:3], 2, **options, target=machine.target)
