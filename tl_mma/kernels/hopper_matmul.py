@@ -28,8 +28,9 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
     # Several consumers of a large tile need the registers that a loading warpgroup gives up.
     trades_registers = config.num_consumer > 1 and not fits_twice(config)
     load_registers, multiply_registers = REGISTER_BUDGETS[config.num_consumer] if trades_registers else (None, None)
-    gathers = config.operands.block_scaled and config.instruction == "wgmma"  # one warp could not do both in time
-    threads = 128 * config.num_consumer + (128 if trades_registers else 32 + 32 * gathers)
+    # Threads that gather scales. The loading warp has no time, and one alone would slow the consumers' warps beside it.
+    gathers = (64 if trades_registers else 32) * (config.operands.block_scaled and config.instruction == "wgmma")
+    threads = 128 * config.num_consumer + (128 if trades_registers else 32 + gathers)
     packing: Any = packed_ring(config)
     lends = bool(packing)
     waits = pdl in (PdlLevel.OVERLAP_AT_END, PdlLevel.OVERLAP_AT_BEGINNING)
@@ -60,7 +61,7 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                         with ring.lend() if lends else nullcontext():
                             sums.finish(tile)
 
-            with tl_mma.role("load", 64 if gathers else 1, load_registers):
+            with tl_mma.role("load", 32 + gathers if gathers else 1, load_registers):
                 with tl_mma.role("tma", 1):
                     if config.prefetch_steps:
                         for tile in problem.tiles():
@@ -84,7 +85,7 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                         T.pdl_sync()  # so that whoever waits for this kernel also waits for the one before
                     ring.drain()
                 if gathers:
-                    with tl_mma.role("gather", 32):
+                    with tl_mma.role("gather", gathers):
                         for tile in problem.tiles():
                             if waits:
                                 T.pdl_sync()
