@@ -31,8 +31,12 @@ class Sums:
             index * shape[1]: [T.alloc_fragment(shape, T.float32) for _ in results if form.promotes]
             for index in range(passes)
         }
+        factors = range(2 * form.block_scaled * (passes > 1))  # these outlive their step
+        self._factors = {column: [T.alloc_fragment(shape, T.float32) for _ in factors] for column in self._totals}
         self._across_cluster = tl_mma.ClusterSum()
         self._clear_totals()
+        for factor in self._factors[max(self._totals)]:
+            T.evaluate(T.clear(factor))
 
     def clear(self) -> None:
         """In place of a `first` step."""
@@ -41,11 +45,24 @@ class Sums:
 
     def add(self, tiles: Any, first: Any, start: Place) -> None:
         """Add the products of the K step at `start`, from its shared `tiles` by name. The `first` step overwrites."""
-        # Read after the multiplies were issued, the factors would queue for shared memory behind them.
-        factors = {first_column: self.factors(tiles, start, first_column) for first_column in self._totals}
-        for first_column, totals in self._totals.items():
-            self.add_products(tiles, bool(totals) or first, first_column)
-            self.promote(factors[first_column], first_column)
+        if len(self._totals) > 1:
+            self._add_in_passes(tiles, first, start)
+            return
+        factors = self.factors(tiles, start)  # after the multiplies, they would queue for shared memory behind them
+        self.add_products(tiles, bool(self._totals[0]) or first)
+        self.promote(factors)
+
+    def _add_in_passes(self, tiles: Any, first: Any, start: Place) -> None:
+        """The last pass is left running, and hides the wait for the next stage and the reads of its factors.
+
+        Another warpgroup's pass keeps the tensor cores busy for no longer than one promotion takes.
+        """
+        columns = list(self._totals)
+        for index, first_column in enumerate(columns):
+            for kept, factor in zip(self._factors[first_column], self.factors(tiles, start, first_column), strict=True):
+                _assign(kept, factor)
+            self.promote(self._factors[columns[index - 1]], columns[index - 1], unless=index == 0 and first)
+            self.add_products(tiles, True, first_column)
 
     def add_products(self, tiles: Any, clear: Any, first_column: int = 0) -> None:
         columns = slice(first_column, first_column + self._shape[1])
@@ -62,14 +79,16 @@ class Sums:
     def factors(self, tiles: Any, start: Place, first_column: int = 0) -> list[Any]:
         return self._matmul.step_factors(tiles, start, self._shape, first_column)
 
-    def promote(self, factors: list[Any], first_column: int = 0) -> None:
+    def promote(self, factors: list[Any], first_column: int = 0, unless: Any = False) -> None:
         """Add the step's sums to the totals, if the form has any."""
         for total, step in zip(self._totals[first_column], self._sums, strict=False):
             fragment = step.read()
             tl_mma.lay_out_like(total, fragment)
-            promote(total, fragment, factors)
+            promote(total, fragment, factors, unless)
 
     def finish(self, tile: Place) -> None:
+        if last_pass := max(self._totals):
+            self.promote(self._factors[last_pass], last_pass)
         parts = {
             first_column: totals or [tl_mma.as_f32(each.read()) for each in self._sums]
             for first_column, totals in self._totals.items()
@@ -95,7 +114,14 @@ def products(matmul: "Matmul", tiles: Any, clear: Any) -> Iterator[tuple[Any, An
 
 
 @T.macro
-def promote(total: Any, step: Any, factors: list[Any]) -> None:
+def promote(total: Any, step: Any, factors: list[Any], unless: Any = False) -> None:
     """Add a step's sums to the total, each times its factors."""
-    for i, j in T.Parallel(*total.shape):
-        total[i, j] += step[i, j] * math.prod([each[i, j] for each in factors])
+    if not unless:
+        for i, j in T.Parallel(*total.shape):
+            total[i, j] += step[i, j] * math.prod([each[i, j] for each in factors])
+
+
+@T.macro
+def _assign(fragment: Any, source: Any) -> None:
+    for i, j in T.Parallel(*fragment.shape, coalesced_width=1):
+        fragment[i, j] = source[i, j]
