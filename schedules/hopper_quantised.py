@@ -1,16 +1,25 @@
 """The configs worth trying on Hopper for 8-bit operands, 4-bit weights and groups. Each won somewhere on an H100."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tl_mma.layouts.int4 import BLOCK_K
 from tl_mma.schedules.matmul_problem import FORMS, MatmulProblem
+
+if TYPE_CHECKING:
+    from tl_mma.schedules.matmul_config import MatmulConfig
 
 Shape = tuple[tuple[int, ...], dict[str, Any], bool]  # a tile, other fields, and whether it takes half an SM
 
 
 def covers(problem: MatmulProblem) -> bool:
     return bool(problem.groups or FORMS[problem.form].int4_groups) or problem.dtype.bits == 8
+
+
+def may_end_in_halves(config: "MatmulConfig") -> bool:
+    """Whether a tile of two passes may be cut in two, where whole ones would leave half of the SMs without work."""
+    plain = not (config.swap_ab or config.ping_pong) and config.cluster_shape[1] == config.num_k_partitions == 1
+    return plain and config.instruction == "wgmma"
 
 
 def shapes(problem: MatmulProblem) -> Iterator[Shape]:

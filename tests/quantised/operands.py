@@ -1,11 +1,19 @@
 """Quantised operands whose products are exact, and float64 references that know nothing of the kernels."""
 
 import itertools
+from dataclasses import replace
 
 import torch
 
+from tl_mma.schedules import as_chip
+
 OTHER_TARGETS = ["sm_80", "sm_89", "sm_100a", "sm_120", "gfx90a", "gfx942", "gfx950"]
 FP8_TARGETS = [target for target in OTHER_TARGETS if target not in ("sm_80", "gfx90a")]
+
+
+def few_sms(machine):
+    """So that a simulated block has several tiles."""
+    return replace(as_chip(machine.target), num_sms=4)
 
 
 def fp8_types(machine):

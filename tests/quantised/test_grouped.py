@@ -1,21 +1,15 @@
 import itertools
-from dataclasses import replace
 
 import pytest
 import torch
 
 import tl_mma
-from tests.quantised.operands import OTHER_TARGETS, dequantised, fp8_types, grouped_product, scales_for
+from tests.quantised.operands import OTHER_TARGETS, dequantised, few_sms, fp8_types, grouped_product, scales_for
 from tests.support import assert_exact
-from tl_mma.schedules import MatmulConfig, as_chip
+from tl_mma.schedules import MatmulConfig
 
 UNEVEN = [162, 0, 2577, 446, 0, 83]
 TINY = [3, 1, 0, 7, 130, 5]
-
-
-def few_sms(machine):
-    """So that a simulated block has several tiles."""
-    return replace(as_chip(machine.target), num_sms=4)
 
 
 def check(machine, sizes, n, k, padding=0, dtype="bf16", scaling=None, given_ends=None, column_major=True, **options):

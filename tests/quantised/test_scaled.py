@@ -2,7 +2,15 @@ import pytest
 import torch
 
 import tl_mma
-from tests.quantised.operands import FP8_TARGETS, OTHER_TARGETS, dequantised, fp8_types, powers_of_two, scales_for
+from tests.quantised.operands import (
+    FP8_TARGETS,
+    OTHER_TARGETS,
+    dequantised,
+    few_sms,
+    fp8_types,
+    powers_of_two,
+    scales_for,
+)
 from tests.support import Machine, assert_exact, torch_dtype
 from tl_mma.schedules import MatmulConfig
 
@@ -13,7 +21,7 @@ def check(machine, scaling, shape, dtypes=("e4m3", "e4m3"), limit=3, **options):
     b = machine.integers(k, n, dtype=dtypes[1], column_major=True, limit=limit)
     scales, bias = scales_for(machine, scaling, m, n, k), machine.integers(n)
     out, check_guard = machine.guarded(m, n, "f32")
-    tl_mma.scaled_matmul(a, b, *scales, bias=bias, activation="relu", out=out, target=machine.target, **options)
+    tl_mma.scaled_matmul(a, b, *scales, bias=bias, activation="relu", out=out, **{"target": machine.target} | options)
     assert_exact(out, (torch.matmul(*dequantised(scaling, a, b, *scales)) + bias.cpu()).relu())
     check_guard()
 
@@ -36,6 +44,14 @@ def test_fp8(machine, scaling, shape):
 )
 def test_configs(machine, scaling, fields):
     check(machine, scaling, (270, 328, 1296), config=MatmulConfig(**fields, dtype="e4m3"))
+
+
+@pytest.mark.parametrize(("scaling", "width"), [("row", 224), ("block", 256)])
+def test_the_last_round_may_be_of_half_tiles(machine, scaling, width):
+    """On four SMs: only an odd half; one cut tile after a whole round; cut tiles and odd halves; no halves at all."""
+    config = MatmulConfig((128, width, 128), dtype="e4m3")
+    for rows, halves in (1, 1), (1, 10), (3, 5), (1, 6):
+        check(machine, scaling, (128 * rows - 9, width // 2 * halves - 8, 272), config=config, target=few_sms(machine))
 
 
 def test_tensor_scales_mixed_formats_and_fast_accumulation(machine):

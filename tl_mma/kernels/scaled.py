@@ -4,6 +4,7 @@ On Hopper the scales are gathered into shared memory well before they are needed
 """
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ import tilelang.language as T
 from tl_mma import language as tl_mma
 from tl_mma.kernels.matmul_parts import Matmul, fill, multiply_in_place
 from tl_mma.kernels.signature import Place
+from tl_mma.schedules.hopper_matmul import column_passes
+from tl_mma.schedules.hopper_quantised import may_end_in_halves
 from tl_mma.schedules.matmul_problem import SCALE_BLOCK
 
 _AXES = {"scale_a": "m", "scale_b": "n"}
@@ -22,9 +25,37 @@ class _Scaled(Matmul):
     def _gathers(self) -> bool:
         return self.config.instruction == "wgmma"
 
+    @property
+    def _half_width(self) -> int | None:
+        """That of the half tiles that may make up the last round."""
+        halves = may_end_in_halves(self.config) and column_passes(self.config) == 2 and "ends" not in self.extras
+        return self.tile_shape[1] // 2 if halves else None
+
+    def grid(self, blocks_per_sm: int = 1) -> tuple[Any, int, int]:
+        blocks, y, z = super().grid(blocks_per_sm)
+        if self._half_width:
+            x = self.config.cluster_shape[0]
+            halves = T.ceildiv(self.counts[0], x) * T.ceildiv(self.sizes["n"], self._half_width)
+            blocks = T.min(T.max(1, halves), tl_mma.current_target().resident_clusters(x * z) * blocks_per_sm) * x
+        return blocks, y, z
+
+    def tiles(self, team: int = 0, teams: int = 1) -> Iterator[Place]:
+        if not (width := self._half_width):
+            yield from super().tiles(team, teams)
+            return
+        halves = T.ceildiv(self.sizes["n"], width)
+        for row, half, is_half in tl_mma.halved_tiles(self.counts[0], halves, band_rows=self.config.band_rows):
+            yield self.with_k({"m": row * self.tile_shape[0], "n": half * width, "is_half": is_half})
+
+    def load(self, stage: Any, tile: Place, step: Any) -> None:
+        for name, source in self.sources(tile, step).items():
+            stage.load(source, stage[name], self._half_width if name == "b" and tile.get("is_half") else None)
+
     def _run(self, name: str) -> int:
         """How many adjacent places of a tile are sure to share one value of this scale."""
-        return math.gcd(self.extents["n"], SCALE_BLOCK) if "n_block" in self.extras[name].axes else 1
+        return (
+            math.gcd(self._half_width or self.extents["n"], SCALE_BLOCK) if "n_block" in self.extras[name].axes else 1
+        )
 
     def _scale(self, name: str, start: Place, entry: Any) -> Any:
         """The `entry`th scale from `start` on. Past an edge, where sums are zero or unused, it is the last one."""

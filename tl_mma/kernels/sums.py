@@ -45,7 +45,7 @@ class Sums:
 
     def add(self, tiles: Any, first: Any, start: Place) -> None:
         """Add the products of the K step at `start`, from its shared `tiles` by name. The `first` step overwrites."""
-        if len(self._totals) > 1:
+        if len(self._passes(start)) > 1:
             self._add_in_passes(tiles, first, start)
             return
         factors = self.factors(tiles, start)  # after the multiplies, they would queue for shared memory behind them
@@ -57,7 +57,7 @@ class Sums:
 
         Another warpgroup's pass keeps the tensor cores busy for no longer than one promotion takes.
         """
-        columns = list(self._totals)
+        columns = self._passes(start)
         for index, first_column in enumerate(columns):
             for kept, factor in zip(self._factors[first_column], self.factors(tiles, start, first_column), strict=True):
                 _assign(kept, factor)
@@ -87,17 +87,22 @@ class Sums:
             promote(total, fragment, factors, unless)
 
     def finish(self, tile: Place) -> None:
-        if last_pass := max(self._totals):
-            self.promote(self._factors[last_pass], last_pass)
+        passes = self._passes(tile)
+        if len(passes) > 1:
+            self.promote(self._factors[passes[-1]], passes[-1])
         parts = {
-            first_column: totals or [tl_mma.as_f32(each.read()) for each in self._sums]
-            for first_column, totals in self._totals.items()
+            first_column: self._totals[first_column] or [tl_mma.as_f32(each.read()) for each in self._sums]
+            for first_column in passes
         }
         self._matmul.rescale(tile, {first_column: fragments[0] for first_column, fragments in parts.items()})
         for first_column, fragments in parts.items():
             with self._across_cluster.owned(*fragments, columns=self._matmul.columns):
                 self._matmul.finish(self._matmul.moved(tile, first_column), *fragments)
         self._clear_totals()
+
+    def _passes(self, tile: Place) -> list[int]:
+        """The first column of each."""
+        return [0] if tile.get("is_half") else list(self._totals)
 
     def _clear_totals(self) -> None:
         for totals in self._totals.values():

@@ -9,6 +9,7 @@ from tl_mma.language.derived import as_f32, lay_out_like
 from tl_mma.language.fast_math import fast_exp2, fast_reciprocal
 from tl_mma.language.grid import persistent_grid, tiles
 from tl_mma.language.grouped_tiles import grouped_tiles
+from tl_mma.language.halved_tiles import halved_tiles
 from tl_mma.language.int4 import Int4Reader
 from tl_mma.language.macros import method
 from tl_mma.language.mma import mma
@@ -41,6 +42,7 @@ __all__ = [
     "fast_exp2",
     "fast_reciprocal",
     "grouped_tiles",
+    "halved_tiles",
     "lay_out_like",
     "method",
     "mma",
