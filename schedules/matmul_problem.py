@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tl_mma.layouts import as_dtype
-from tl_mma.layouts.checks import as_int, require_multiple, unknown
+from tl_mma.layouts import as_dtype, shifted
+from tl_mma.layouts.checks import as_int, require_multiple, require_one_of, unknown
 from tl_mma.layouts.int4 import BLOCK_K, GROUP_SIZES, ROW_MULTIPLE, Int4Groups
+from tl_mma.layouts.smem import VECTOR_BYTES
 from tl_mma.layouts.tmem.scales import ATOM_ROWS, ATOM_SCALES
 from tl_mma.schedules.chips import Chip, as_chip
 
@@ -26,6 +27,7 @@ class Form:
     row_scaled: bool = False  # the finished sums are multiplied by a scale for each row and column
     bytes_per_scale: int = 0  # tensor cores apply a one-byte scale to each run of this many bytes along K
     int4_groups: Int4Groups | None = None  # B is packed 4-bit weights
+    shifted: str | None = None  # this operand is read in place, although its rows do not start on 16 bytes
 
     @property
     def left(self) -> tuple[str, ...]:
@@ -57,6 +59,8 @@ class Form:
                     f"the config is {config}, but {config.form} needs tcgen05 with no swap_ab, and tiles of one atom "
                     f"of scales: {ATOM_ROWS}x{ATOM_ROWS}"
                 )
+        if self.shifted:
+            _check_shifted(config, swap_ab=self.shifted == "b")
         if self.block_scaled:
             require_multiple(SCALE_BLOCK, config.k_step, "the K of a block scale", "whole K steps")
 
@@ -68,7 +72,17 @@ class Form:
     def stage_bytes(self, tile: tuple[int, int, int], swap_ab: bool, bits: int) -> int:
         """What one K tile of every operand takes in shared memory."""
         (tile_m, tile_n), (a_row_bytes, b_row_bytes) = tile[:2][:: -1 if swap_ab else 1], self.row_bytes(tile[2], bits)
-        return len(self.left) * tile_m * a_row_bytes + len(self.right) * tile_n * b_row_bytes
+        overlap_bytes = tile[0] * VECTOR_BYTES * bool(self.shifted)
+        return len(self.left) * tile_m * a_row_bytes + len(self.right) * tile_n * b_row_bytes + overlap_bytes
+
+
+def _check_shifted(config: "MatmulConfig", swap_ab: bool) -> None:
+    require_one_of(config.k_step, shifted.K_STEPS, f"the K step of {config.form}")
+    if (config.instruction, config.dtype.bits, config.swap_ab) != ("wgmma", 16, swap_ab):
+        raise ValueError(
+            f"the config is {config}, but {config.form} realigns wgmma's 16-bit left operand; use wgmma, f16 or bf16, "
+            f"and swap_ab={swap_ab}"
+        )
 
 
 def int4_form(groups: Int4Groups) -> str:
@@ -87,6 +101,8 @@ FORMS = {
     "gated": Form((("a", "b", 0), ("a", "up", 1))),
     "split": Form(_split("b", 0), promotes=True),
     "gated_split": Form(_split("b", 0) + _split("up", 1), promotes=True),
+    "shifted_a": Form(_PRODUCT, shifted="a"),
+    "shifted_b": Form(_PRODUCT, shifted="b"),
     "scaled": Form(_PRODUCT, row_scaled=True),
     "scaled_promoted": Form(_PRODUCT, promotes=True, row_scaled=True),
     "block_scaled": Form(_PRODUCT, promotes=True, block_scaled=True),

@@ -5,9 +5,10 @@ from typing import Any
 
 import tilelang.language as T
 
-from tl_mma import language as tl_mma
 from tl_mma.kernels.epilogue import Epilogue
+from tl_mma.kernels.launch_order import overlap_launches
 from tl_mma.kernels.signature import Place, TensorType, declare
+from tl_mma.layouts.shifted import fragment_k
 from tl_mma.runtime import jit
 
 ROW_BYTES = 128  # repacked rows are padded to this, which is what one TMA request reads
@@ -29,12 +30,6 @@ def _held(value: Any) -> Any:
     return T.alloc_var("int32", init=value)[0]
 
 
-def _overlap_launches() -> None:
-    if tl_mma.current_target().has_clusters:
-        T.evaluate(T.pdl_sync())
-        T.evaluate(T.pdl_trigger())
-
-
 def _below_tf32(x: Any) -> Any:
     """What tensor cores drop from an f32, rounded so that they keep all of it.
 
@@ -50,7 +45,7 @@ def _below_tf32(x: Any) -> Any:
 
 
 @jit
-def repack(source_type: TensorType, low_part: bool) -> Any:
+def repack(source_type: TensorType, low_part: bool, in_fragment_order: bool) -> Any:
     """Copy (..., row, column) with any strides into contiguous rows that are padded with zeros to `ROW_BYTES`."""
     leading = source_type.axes[:-2]
     chunk = ROW_BYTES * 8 // T.dtype(source_type.dtype).bits
@@ -70,12 +65,12 @@ def repack(source_type: TensorType, low_part: bool) -> Any:
             outer = [place[axis] for axis in leading]
             row, column = place["row"] * rows, place["column"] * columns
             tile = T.alloc_shared((rows, columns + 4 * transposing), source_type.dtype)
-            _overlap_launches()
+            overlap_launches(hand_on_first=True)
             # Threads read along the source's contiguous axis, one element each, since its rows start anywhere.
             for i, j in T.Parallel(*(columns, rows) if transposing else (rows, columns), coalesced_width=1):
                 r, c = (j, i) if transposing else (i, j)
                 value = tensors["source"].buffer[(*outer, row + r, column + c)]
-                tile[r, c] = _below_tf32(value) if low_part else value
+                tile[r, fragment_k(c) if in_fragment_order else c] = _below_tf32(value) if low_part else value
             for i, j in T.Parallel(rows, columns):
                 packed[(*outer, row + i, place["column"] * (columns // chunk) + j // chunk, j % chunk)] = tile[i, j]
 
@@ -97,7 +92,7 @@ def add_partitions(
         with T.Kernel(T.ceildiv(elements, 128), threads=128) as block:
             index = block * 128 + T.get_thread_binding()
             place = _place(index, counts)
-            _overlap_launches()
+            overlap_launches()
             if index < elements:
                 total = sum(tensors["parts"].at(place | {"part": part}) for part in range(parts))
                 inputs = [tensors[name].at(place).astype("float32") for name in list(types)[2:]]
@@ -125,7 +120,7 @@ def interleave_phases(types: tuple[TensorType, ...], epilogue: Epilogue) -> Any:
             places = [{"m": T.min(y * rows + row, sizes["m"] - 1), "n": n} for row in range(rows)]
             skipped = first + (sizes["phase"] - 1) * step
             totals = T.alloc_local((rows,), T.float32)
-            _overlap_launches()
+            overlap_launches()
             for row, place in enumerate(places):
                 totals[row] = tensors["sums"].at(place | {"phase": phase, "column": column})
             for index in T.serial(skipped):

@@ -15,6 +15,7 @@ from tl_mma.language.macros import method
 from tl_mma.language.mma import mma
 from tl_mma.language.pipeline import Pipeline
 from tl_mma.language.roles import role
+from tl_mma.language.shifted import ShiftedReader
 from tl_mma.language.slots import Slot
 from tl_mma.language.store import store
 from tl_mma.language.target import current_target
@@ -30,6 +31,7 @@ __all__ = [
     "Int4Reader",
     "Operand",
     "Pipeline",
+    "ShiftedReader",
     "Slot",
     "TiledMma",
     "Turns",

@@ -9,7 +9,7 @@ import tilelang.language as T
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as build
 
-from tl_mma.language import tma
+from tl_mma.language import shifted_store, tma
 from tl_mma.language.accumulator import Accumulator
 from tl_mma.language.control import working_threads
 from tl_mma.language.lane_store import store_from_lanes
@@ -144,7 +144,10 @@ def _store_through_shared(trace: Trace, fragment: Any, tiling: MmaTiling, corner
     else:
         base = bind(first_byte + unsigned(warp * warp_bytes), "staging")
         corner = corner.moved(warp % (tiling.atom.threads // 32) * _WARP_ROWS, 0)
-        _store_by_warp(fragment, tiling, corner, base, in_flight, write)
+        if write is _write_by_lanes and shifted_store.has_rows(corner):
+            shifted_store.store_rows(fragment, tiling, corner, base, warp_bytes)
+        else:
+            _store_by_warp(fragment, tiling, corner, base, in_flight, write)
     if not trace.role:  # a block may not end while TMA reads its shared memory
         ptx.wait_stores(0).emit()
 
@@ -179,7 +182,10 @@ def _store_by_warpgroup(
         ptx.wait_stores(0).emit()  # so that the barrier also frees the other square
         sync_warpgroup()
         own = _Slice(fragment, row, column, strip, start + unsigned(warp * strip.size_bytes))
-        write(own, corner.moved(row, column + warp * strip.k))
+        if write is _write_by_lanes:
+            shifted_store.write_columns(own.address, (strip.mn, strip.k), corner.moved(row, column + warp * strip.k))
+        else:
+            write(own, corner.moved(row, column + warp * strip.k))
 
 
 def _stage_16_bits(piece: _Slice, first_row: Expr = 0) -> None:

@@ -97,10 +97,15 @@ class Corner:
         *leading, row, column = self.indices
         return replace(self, indices=(*leading, row + rows, column + columns))
 
-    def is_inside(self) -> Expr:
+    @property
+    def ends(self) -> tuple[Expr, Expr]:
+        """The row and the column at which the tensor counts as ending."""
         rows, columns = list(self.tensor.shape)[-2:]
         rows = rows if self.end_row is None else self.end_row
-        columns = columns if self.end_column is None else T.min(columns, self.end_column)
+        return rows, columns if self.end_column is None else T.min(columns, self.end_column)
+
+    def is_inside(self) -> Expr:
+        rows, columns = self.ends
         return T.And(self.indices[-2] < rows, self.indices[-1] < columns)
 
     @property

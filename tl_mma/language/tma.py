@@ -17,7 +17,7 @@ MAX_BOX_ROWS = 256
 _MAX_RANK = 5
 _DATA_TYPES = {8: 0, 16: 1, 32: 2, 64: 4}  # CUtensorMapDataType's unsigned types: a copy needs only the width
 _TF32 = 11  # rounded as it is loaded
-_L2_PROMOTION_256_BYTES = 3
+_L2_PROMOTION_BYTES = (0, 64, 128, 256)  # what a miss fetches from memory
 # What `createpolicy.fractional` gives for the whole of an access.
 _L2_POLICIES = {"normal": 0x1000000000000000, "first": 0x12F0000000000000, "last": 0x14F0000000000000}
 
@@ -50,7 +50,7 @@ def obstacle(tensor: Any) -> str | None:
     return None
 
 
-def box_operands(corner: Corner, tile: SmemTile, box_rows: Expr) -> list[Expr]:
+def box_operands(corner: Corner, tile: SmemTile, box_rows: Expr, promotion_bytes: int = 256) -> list[Expr]:
     """The tensor map and coordinates that move `box_rows` rows of one chunk of `tile`, starting at `corner`."""
     tensor, axes = corner.tensor, _axes(corner.tensor)
     if reason := obstacle(tensor):
@@ -66,7 +66,7 @@ def box_operands(corner: Corner, tile: SmemTile, box_rows: Expr) -> list[Expr]:
         *[1] * len(axes),
         0,  # not interleaved
         SWIZZLE_BYTES.index(tile.swizzle_bytes),
-        _L2_PROMOTION_256_BYTES,
+        _L2_PROMOTION_BYTES.index(promotion_bytes),
         0,  # elements outside the tensor read as zero
     )
     return [tensor_map, *(tirx.const(0, "int32") + corner.indices[axis] for axis in axes)]

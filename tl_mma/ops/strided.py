@@ -61,15 +61,15 @@ class Named:
             return None
         return self.restrided(layout | {unit_axis: (length, 1)})
 
-    def repacked(self, unit_axis: str, chip: Chip, low_part: bool = False) -> "Named":
+    def repacked(self, unit_axis: str, chip: Chip, low_part: bool = False, in_fragment_order: bool = False) -> "Named":
         """A copy with aligned rows along `unit_axis`."""
         flip = unit_axis != self.axes[-1]
         source = Named(self.tensor.mT if flip else self.tensor, (*self.axes[:-2], "row", "column"))
         *outer, length = source.tensor.shape
         chunk = ROW_BYTES // self.tensor.element_size()
         packed = self.tensor.new_empty(*outer, -(-length // chunk), chunk)
-        repack(source.type(), low_part, target=chip)(source.tensor, packed)
-        rows = packed.flatten(-2)[..., :length]
+        repack(source.type(), low_part, in_fragment_order, target=chip)(source.tensor, packed)
+        rows = packed.flatten(-2)[..., : None if in_fragment_order else length]
         return Named(rows.mT if flip else rows, self.axes)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..hardware import warps
 from ..hardware.arithmetic import storage_type
-from ..hardware.values import Value, convert, numpy_type
+from ..hardware.values import Array, Bits, Value, convert, numpy_type
 from . import functions
 from .closures import INT32, Expr, Step, advance, apply, concatenate, constant, from_bits, step
 from .expressions import Expressions
@@ -23,7 +23,6 @@ FORMS.add("mov.(u64|b64|s64)", "out (l|n)", lambda e, q, _, value: as_number(e, 
 FORMS.add("mov.(f32|b32)", "out f", lambda e, q, _, value: value.value)
 FORMS.add("mov.b64", "out {r}", lambda e, q, _, words: concatenate(words.items, numpy_type("uint64")))
 FORMS.add("mov.b32", "out {h}", lambda e, q, _, halves: concatenate(halves.items, UINT32))
-FORMS.add("prmt.b32", "out i i i", lambda e, q, _, *xs: apply(functions.permute_bytes, UINT32, *(x.value for x in xs)))
 FORMS.add(
     "lop3.b32", "out i i i n", lambda e, q, _, *xs: apply(functions.three_input_logic, UINT32, *(x.value for x in xs))
 )
@@ -36,6 +35,21 @@ FORMS.add(
 )
 # A cache policy is opaque, and only ever a hint.
 FORMS.add(r"createpolicy.fractional(.L2::evict_\w+)+.b64", "out( f)?", lambda *_: constant(0, numpy_type("uint64")))
+
+
+@FORMS.form("prmt.b32", "out i i i")
+def _permute(e: Expressions, q: Qualifiers, _: Operand, low: Operand, high: Operand, selector: Operand) -> Expr:
+    """A byte that was never initialised taints only those that it is moved to."""
+
+    def moved(pool: Bits, selector: Value) -> Bits:
+        def pick(array: Array, nibbles: Value) -> Array:
+            words = array.view(UINT32).astype(np.int64)
+            return Bits.of(functions.permute_bytes(words[:, 0], words[:, 1], nibbles), UINT32).data
+
+        return Bits(pick(pool.data, selector), None if pool.taint is None else pick(pool.taint, selector & 0x7777))
+
+    pool = concatenate([replace(each.value, dtype=UINT32) for each in (low, high)], numpy_type("uint64"))
+    return from_bits(apply(moved, UINT32, pool.bits(), selector.value), UINT32)
 
 
 @FORMS.form("cvt.rn<relu:.relu>?<saturates:.satfinite>?.<type:b?f16>x2.f32", "out f f")
