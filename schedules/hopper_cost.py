@@ -64,9 +64,11 @@ def estimate(
     (rows, columns), (lefts, rights) = (problem.m, problem.n)[::order], (len(form.left), len(form.right))[::order]
     (tile_m, tile_n), (cluster_m, cluster_n, cluster_k) = config.used_tile, config.cluster_shape
     cluster_blocks, copies = math.prod(config.cluster_shape), problem.batch * config.num_k_partitions
-    cluster_rows, weights = _rows_of_tiles(rows, tile_m * cluster_m, problem.groups)
-    cluster_columns = math.ceil(columns / tile_n / cluster_n)
-    clusters = copies * math.ceil(cluster_rows) * cluster_columns
+    cluster_rows, right_copies = _rows_of_tiles(rows, tile_m * cluster_m, problem.groups * (not config.swap_ab))
+    cluster_columns, left_copies = _rows_of_tiles(columns, tile_n * cluster_n, problem.groups * config.swap_ab)
+    if problem.groups and config.swap_ab:  # a group's tiles share its rows evenly
+        tile_n = min(tile_n, math.ceil(columns / cluster_columns / cluster_n) + 4)
+    clusters = copies * math.ceil(cluster_rows) * math.ceil(cluster_columns)
     resident = problem.chip.resident_clusters(cluster_blocks)
     rounds = math.ceil(clusters / resident / config.blocks_per_sm)
     running = math.ceil(clusters / rounds)
@@ -110,7 +112,8 @@ def estimate(
     out_bytes = copies * rows * columns * (max(2, element_bytes) if config.num_k_partitions == 1 else 4)
     if tile_n % 16 and not config.swap_ab:
         out_bytes *= rates.half_sector_factor
-    read_bytes = (lefts * rows * left_row + weights * rights * columns * right_row) * problem.k / config.k_step
+    read_bytes = left_copies * lefts * rows * left_row + right_copies * rights * columns * right_row
+    read_bytes *= problem.k / config.k_step
     imbalance = rounds * blocks_per_sm * min(running, resident) / clusters  # the busiest SM's work, over the mean
     limits_us = {
         "one block's work": rounds * tile_us + last_us,

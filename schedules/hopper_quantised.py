@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tl_mma.schedules.matmul_config import MatmulConfig
 
 Shape = tuple[tuple[int, ...], dict[str, Any], bool]  # a tile, other fields, and whether it takes half an SM
+_STREAMED_WEIGHTS = 200_000_000  # beyond this many, evicting them first cost more than it gained
 
 
 def covers(problem: MatmulProblem) -> bool:
@@ -22,9 +23,15 @@ def may_end_in_halves(config: "MatmulConfig") -> bool:
     return plain and config.instruction == "wgmma"
 
 
+def multiplies_by_warps(config: "MatmulConfig") -> bool:
+    """Whether 4-bit weights meet so few rows that mma.sync takes fewer instructions than wgmma and its descriptors."""
+    is_narrowest = config.block_tile_shape[:2] == (64 * config.consumers_per_tile, 8)
+    return is_narrowest and bool(config.operands.int4_groups) and config.mma_shape is None
+
+
 def shapes(problem: MatmulProblem) -> Iterator[Shape]:
     if problem.groups:
-        return _grouped()
+        return _grouped(problem)
     return _int4(problem) if FORMS[problem.form].int4_groups else _eight_bit(problem)
 
 
@@ -38,20 +45,26 @@ def _few_rows(tile: tuple[int, ...], **fields: Any) -> Iterator[Shape]:
         yield tile, _split(blocks, swap_ab=True, blocks_per_sm=2, **fields), True
 
 
-def _grouped() -> Iterator[Shape]:
+def _grouped(problem: MatmulProblem) -> Iterator[Shape]:
     """Blocks drift apart, so a weight must stay in L2 until every tile of its group has read it."""
-    yield (128, 256), {"stream_b": False}, False
-    yield (128, 128), {"stream_b": False, "cluster_shape": (1, 2, 1), "ping_pong": True}, False
-    yield (128, 128), {"stream_b": False}, False
+    if problem.dtype.bits == 8:  # a thread holds few rows' scales only if they lie along the instruction's M
+        yield (128, 256), {"stream_b": False}, False
+        yield (128, 128), {"stream_b": False, "cluster_shape": (1, 2, 1), "ping_pong": True}, False
+        yield (128, 128), {"stream_b": False}, False
+        return
+    streams = problem.m <= 96 * problem.groups and problem.groups * problem.n * problem.k <= _STREAMED_WEIGHTS
+    yield (128, 128), {"swap_ab": True, "stream_b": streams, "ping_pong": True}, False
+    yield (128, 192), {"swap_ab": True, "stream_b": False, "ping_pong": True}, False
+    yield (128, 256), {"swap_ab": True, "stream_b": False}, False
 
 
 def _int4(problem: MatmulProblem) -> Iterator[Shape]:
-    width = next((each for each in (16, 32, 64) if problem.m <= each), 128)
+    width = next((each for each in (8, 16, 32, 64) if problem.m <= each), 128)
     if width <= 32:
-        yield from _few_rows((64, width, BLOCK_K), prefetch_steps=4)
+        yield from _few_rows((64, width, BLOCK_K), prefetch_steps=4, most_stages=6)
         return
     fields = {"swap_ab": True, "prefetch_steps": 4, "stream_b": problem.m <= width}
-    for rows, blocks in (128, 1), (128, 2), (64, 2), (64, 4):
+    for rows, blocks in (128, 1), (128, 2), (128, 3), (64, 1), (64, 2), (64, 4):
         yield (rows, width, BLOCK_K), _split(blocks, **fields), False
 
 

@@ -38,6 +38,7 @@ def test_every_group_size(machine, group, m, dtype, zero_points):
     [
         {"block_tile_shape": (256, 16, 256), "cluster_shape": (1, 1, 3)},
         {"block_tile_shape": (64, 8, 256), "cluster_shape": (2, 2, 1), "ping_pong": True},
+        {"block_tile_shape": (128, 8, 256), "cluster_shape": (1, 1, 2)},
     ],
     ids=str,
 )

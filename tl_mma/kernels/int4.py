@@ -7,9 +7,10 @@ import tilelang.language as T
 from tl_mma import language as tl_mma
 from tl_mma.kernels.matmul_parts import Matmul, fill, multiply_in_place
 from tl_mma.kernels.signature import Place
-from tl_mma.kernels.sums import Sums
+from tl_mma.kernels.sums import Sums, promote
 from tl_mma.layouts import as_dtype, int4
 from tl_mma.runtime import jit
+from tl_mma.schedules.hopper_quantised import multiplies_by_warps
 
 _PART_K = 64  # weights are dequantised this much of K at a time, while the part before is multiplied
 
@@ -65,7 +66,7 @@ class Int4Weights(Matmul):
         if tiled:
             return super().sums(tiled)
         self.reader = tl_mma.Int4Reader(self.tile_shape[0], self.config.dtype, self.groups)
-        return _Int4Sums(self)
+        return (_WarpSums if multiplies_by_warps(self.config) else _Int4Sums)(self)
 
     def rescale(self, tile: Place, sums: dict[int, Any]) -> None:
         if self.config.instruction == "wgmma":
@@ -91,6 +92,30 @@ class _Int4Sums(Sums):
             if k + _PART_K == int4.BLOCK_K // 2:
                 self._reader.read_weights(tiles["b"], k + _PART_K)
             self.multiply(weights, tiles["a"][k : k + _PART_K, :], 0, clear=k == 0 and first)
+
+
+class _WarpSums(_Int4Sums):
+    """By mma.sync, with an accumulator for each part of a step, so that no multiply waits for the one before."""
+
+    def __init__(self, matmul: Int4Weights) -> None:
+        super().__init__(matmul)
+        self._others = [tl_mma.alloc_accumulator(self._shape) for _ in range(int4.BLOCK_K // _PART_K - 1)]
+
+    def add(self, tiles: Any, first: Any, start: Place) -> None:
+        self._reader.read_scales(tiles["scales"])
+        for index, sums in enumerate([*self._sums, *self._others]):
+            weights, k = self._parts[index % 2], index * _PART_K
+            if k % (int4.BLOCK_K // 2) == 0:
+                self._reader.read_weights(tiles["b"], k)
+            self._reader.dequantise(weights, k)
+            tl_mma.mma(weights, tiles["a"][k : k + _PART_K, :], sums, policy="FullRow", instruction="mma.sync")
+
+    def finish(self, tile: Place) -> None:
+        for each in self._others:
+            promote(self._sums[0].read(), each.read(), [])
+            each.clear()
+        super().finish(tile)
+        self.clear()
 
 
 def _weight(word: Any, parameters: Any, k: Any, groups: int4.Int4Groups, dtype: str) -> Any:

@@ -79,7 +79,7 @@ class Int4Reader:
 
         def scale_times(exponent: Expr, sign: int = 0) -> Expr:
             power = unsigned((exponent - _LOG2_FACTOR + 127) * 128 + sign) * unsigned(_BOTH)
-            return _both_halves(_BF16_PRODUCT(parameters, power), shift)
+            return _BF16_PRODUCT(_both_halves(parameters, shift), power)
 
         bits = (word >> unsigned(pair // 2 * 8)) & (unsigned(_PAIR_MASK) << unsigned(pair % 2 * 4))
         _BF16_FMA.emit(register, bits, scale_times(133 - pair % 2 * 4), scale_times(3, sign=0x8000))
