@@ -49,6 +49,7 @@ class WarpPlan(Plan):
 
     a_read: SharedRead | None
     b_read: SharedRead | None
+    group_size: int  # the K that is read at a time
 
 
 def plan(multiply: Multiply, chip: Chip, threads: range) -> Plan:
@@ -62,8 +63,11 @@ def plan(multiply: Multiply, chip: Chip, threads: range) -> Plan:
     require_multiple(multiply.shape[2], tiling.k_group_size, "the tile's K", f"whole runs of k_run={tiling.k_run}")
     check_registers(multiply, tiling, threads)
     a_tile, b_tile = (each.tile(each.swizzle_bytes) if each.space == "shared" else None for each in operands)
-    a_read, b_read = (read_for(tiling, each, chip) if each.space == "shared" else None for each in operands)
-    return WarpPlan(multiply, tiling, a_tile, b_tile, a_read, b_read)
+    # One instruction's B of 8 columns is only half of what ldmatrix can move.
+    is_thin = family == "mma.sync" and tiling.wave_shape[1] == 8 and a_tile is None and b_tile is not None
+    size = tiling.k_group_size * (2 if is_thin and multiply.shape[2] % (2 * tiling.k_group_size) == 0 else 1)
+    a_read, b_read = (read_for(tiling, each, chip, size) if each.space == "shared" else None for each in operands)
+    return WarpPlan(multiply, tiling, a_tile, b_tile, a_read, b_read, size)
 
 
 def _cost(tiling: MmaTiling) -> tuple[int, ...]:
@@ -89,9 +93,9 @@ def _choose_k_run(multiply: Multiply, tiling: MmaTiling) -> int | None:
     return None
 
 
-def read_for(tiling: MmaTiling, operand: Operand, chip: Chip) -> SharedRead:
-    """The read that brings one K group of an operand from shared memory."""
-    tile = tiling.operand(operand.name, tiling.k_group_size)
+def read_for(tiling: MmaTiling, operand: Operand, chip: Chip, k_extent: int | None = None) -> SharedRead:
+    """The read that brings one K group of an operand from shared memory, or `k_extent` of it."""
+    tile = tiling.operand(operand.name, k_extent or tiling.k_group_size)
     return choose_read(tile, operand.dtype.bits, operand.major, operand.alignment[operand.major == "K"], chip)
 
 
@@ -144,7 +148,7 @@ def load(tiling: MmaTiling, read: SharedRead, region: Any, first_k: Expr, thread
 def _multiply_group(tiling: MmaTiling, a: Registers, b: Registers, c: Any) -> None:
     atom, (blocks_m, blocks_n), (rows, columns, _) = tiling.atom, tiling.wave_tiling, tiling.mma_block_size
     with (
-        unrolled(tiling.k_group_size // atom.k, "step") as step,
+        unrolled(a.tile.k_extent // atom.k, "step") as step,
         unrolled(blocks_m, "block_m") as block_m,
         unrolled(blocks_n, "block_n") as block_n,
     ):
@@ -159,7 +163,7 @@ def _multiply_group(tiling: MmaTiling, a: Registers, b: Registers, c: Any) -> No
 def emit(plan: Any, site: Site) -> None:
     multiply, tiling = plan.multiply, plan.tiling
     sources = (multiply.a, site.a, plan.a_read), (multiply.b, site.b, plan.b_read)
-    tiles = {name: tiling.operand(name, tiling.k_group_size) for name in "AB"}
+    tiles = {name: tiling.operand(name, plan.group_size) for name in "AB"}
     with build.sblock("mma"):
         buffers = {
             operand.name: IRBuilder.name(
@@ -170,8 +174,8 @@ def emit(plan: Any, site: Site) -> None:
         }
         with when(site.clear):
             build.evaluate(T.clear(site.c.buffer))
-        with unrolled(multiply.shape[2] // tiling.k_group_size, "k_group") as group:
-            first_k, registers = group * tiling.k_group_size, []
+        with unrolled(multiply.shape[2] // plan.group_size, "k_group") as group:
+            first_k, registers = group * plan.group_size, []
             for operand, region, read in sources:
                 if read:
                     registers.append(Registers(tiles[operand.name], operand, buffers[operand.name]))
