@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tl_mma.schedules.hopper_quantised import may_end_in_halves, multiplies_by_warps
 from tl_mma.schedules.hopper_rates import Rates, rates_for
 from tl_mma.schedules.matmul_problem import MatmulProblem
 
@@ -18,7 +19,7 @@ _SM_GROUPS = 8
 class Estimate:
     tiles: int
     blocks: int
-    rounds: int
+    rounds: float
     steps: int
     limits_us: dict[str, float]
     total_us: float
@@ -47,9 +48,10 @@ def _threads_us(config: "MatmulConfig", blocks_per_sm: int, rates: Rates) -> lis
     blocks = tile_m / 64 / config.consumers_per_tile  # of 64 rows, in each warpgroup
     multiply_us = config.k_step * config.dtype.bits / 256 * tile_n / 2 / rates.cycles_per_us
     if form.int4_groups:
+        factor = rates.by_warps_factor if multiplies_by_warps(config) else 1
         return [
-            blocks * (rates.dequantise_us + multiply_us / 2),
-            blocks_per_sm * tile_m / 64 * rates.dequantise_issue_us,
+            factor * blocks * (rates.dequantise_us + multiply_us / 2),
+            factor * blocks_per_sm * tile_m / 64 * rates.dequantise_issue_us,
         ]
     if form.promotes and config.dtype.bits == 8:
         return [rates.promotion_us + blocks * (multiply_us + tile_n / 2 * rates.promotion_us_per_register)]
@@ -68,10 +70,12 @@ def estimate(
     cluster_columns, left_copies = _rows_of_tiles(columns, tile_n * cluster_n, problem.groups * config.swap_ab)
     if problem.groups and config.swap_ab:  # a group's tiles share its rows evenly
         tile_n = min(tile_n, math.ceil(columns / cluster_columns / cluster_n) + 4)
-    clusters = copies * math.ceil(cluster_rows) * math.ceil(cluster_columns)
+    unit = 0.5 if may_end_in_halves(config) and not problem.groups else 1  # the least of a tile that a block gets
+    cluster_columns = math.ceil(columns / tile_n / unit) * unit if unit < 1 else math.ceil(cluster_columns)
+    clusters = math.ceil(copies * math.ceil(cluster_rows) * cluster_columns)
     resident = problem.chip.resident_clusters(cluster_blocks)
-    rounds = math.ceil(clusters / resident / config.blocks_per_sm)
-    running = math.ceil(clusters / rounds)
+    rounds = math.ceil(clusters / resident / config.blocks_per_sm / unit) * unit
+    running = min(math.ceil(clusters / rounds), resident * config.blocks_per_sm)
     blocks_per_sm = math.ceil(running / resident)
     steps = math.ceil(problem.k / config.k_step / config.k_splits)
     row_bytes, all_steps = config.k_step * element_bytes, clusters * cluster_blocks * steps

@@ -18,9 +18,10 @@ def covers(problem: MatmulProblem) -> bool:
 
 
 def may_end_in_halves(config: "MatmulConfig") -> bool:
-    """Whether a tile of two passes may be cut in two, where whole ones would leave half of the SMs without work."""
+    """Whether tiles of two passes are cut in two, in a last round that would leave half of the SMs without work."""
     plain = not (config.swap_ab or config.ping_pong) and config.cluster_shape[1] == config.num_k_partitions == 1
-    return plain and config.instruction == "wgmma"
+    rules: Any = config.rules
+    return plain and config.instruction == "wgmma" and rules.column_passes(config) == 2
 
 
 def multiplies_by_warps(config: "MatmulConfig") -> bool:
@@ -61,9 +62,11 @@ def _grouped(problem: MatmulProblem) -> Iterator[Shape]:
 def _int4(problem: MatmulProblem) -> Iterator[Shape]:
     width = next((each for each in (8, 16, 32, 64) if problem.m <= each), 128)
     if width <= 32:
-        yield from _few_rows((64, width, BLOCK_K), prefetch_steps=4, most_stages=6)
+        yield from _few_rows((64, width, BLOCK_K), prefetch_steps=1, most_stages=6)
+        if width == 8:  # with more tiles than SMs, this still leaves room for the next kernel to start up
+            yield (128, width, BLOCK_K), {"swap_ab": True, "prefetch_steps": 2}, True
         return
-    fields = {"swap_ab": True, "prefetch_steps": 4, "stream_b": problem.m <= width}
+    fields = {"swap_ab": True, "prefetch_steps": 1, "stream_b": problem.m <= width}
     for rows, blocks in (128, 1), (128, 2), (128, 3), (64, 1), (64, 2), (64, 4):
         yield (rows, width, BLOCK_K), _split(blocks, **fields), False
 
@@ -76,5 +79,7 @@ def _eight_bit(problem: MatmulProblem) -> Iterator[Shape]:
     if problem.m > 64:
         fields = {"stream_b": problem.m <= 1024}
         yield from (((128, width), fields, False) for width in (256, 192, 128, 64))
+        if problem.form == "scaled_promoted":  # block scales would change in the middle of a pass
+            yield (128, 224), fields, False
         yield (128, 64), _split(2, **fields), False
         yield (128, 32), _split(2, prefetch_steps=4, blocks_per_sm=2, **fields), True

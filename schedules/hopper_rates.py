@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tl_mma.schedules.matmul_problem import FEW_ROWS, MatmulProblem
+from tl_mma.schedules.matmul_problem import FEW_ROWS, FORMS, MatmulProblem
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Rates:
     promotion_us_per_register: float = 9.5e-04
     dequantise_us: float = 0.3  # for 64 rows of a step
     dequantise_issue_us: float = 0.25  # of that, the part that no other warpgroup can overlap
+    by_warps_factor: float = 0.835  # on both, where mma.sync multiplies
 
 
 FEW_ROWS_OR_QUANTISED = Rates()
@@ -67,7 +68,25 @@ MANY_ROWS = Rates(
     step_sharpness=7.69,
     total_sharpness=4.6,
 )
+INT4_WEIGHTS = Rates(
+    launch_us=1.33,
+    cold_start_us=0.253,
+    cluster_start_us=0.0565,
+    cluster_sum_us=0.229,
+    cluster_sum_us_per_byte=1.41e-05,
+    store_us_per_element=7.6e-05,
+    memory_bytes_per_us=3.24e06,
+    imbalance_exponent=0.297,
+    total_sharpness=2.89,
+    step_sharpness=8.67,
+    dequantise_us=0.229,
+    dequantise_issue_us=0.22,
+    load_latency_us=0.878,
+    tile_us=0.0593,
+)
 
 
 def rates_for(problem: MatmulProblem) -> Rates:
-    return MANY_ROWS if problem.is_plain and problem.m > FEW_ROWS else FEW_ROWS_OR_QUANTISED
+    if FORMS[problem.form].int4_groups:
+        return INT4_WEIGHTS
+    return MANY_ROWS if problem.dtype.bits > 8 and (problem.m > FEW_ROWS or problem.groups) else FEW_ROWS_OR_QUANTISED

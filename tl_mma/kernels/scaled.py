@@ -13,7 +13,6 @@ import tilelang.language as T
 from tl_mma import language as tl_mma
 from tl_mma.kernels.matmul_parts import Matmul, fill, multiply_in_place
 from tl_mma.kernels.signature import Place
-from tl_mma.schedules.hopper_matmul import column_passes
 from tl_mma.schedules.hopper_quantised import may_end_in_halves
 from tl_mma.schedules.matmul_problem import SCALE_BLOCK
 
@@ -28,7 +27,7 @@ class _Scaled(Matmul):
     @property
     def _half_width(self) -> int | None:
         """That of the half tiles that may make up the last round."""
-        halves = may_end_in_halves(self.config) and column_passes(self.config) == 2 and "ends" not in self.extras
+        halves = may_end_in_halves(self.config) and "ends" not in self.extras
         return self.tile_shape[1] // 2 if halves else None
 
     def grid(self, blocks_per_sm: int = 1) -> tuple[Any, int, int]:

@@ -1,7 +1,6 @@
 """A persistent tile loop whose last round, if it would leave half of the blocks idle, is of half tiles."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import tilelang.language as T
 from tvm.script.ir_builder import tirx as build
@@ -31,9 +30,9 @@ def halved_tiles(rows: Expr, halves: Expr, *, band_rows: Expr = 16) -> Iterator[
         assign(upcoming, index + clusters)
         return index
 
-    def place(row: Expr, half: Expr) -> Any:
-        indices = row.astype("int32") * x + cluster_position(0), half.astype("int32")
-        return (computed_once(each, "tile_index") for each in indices)
+    def place(row: Expr, half: Expr) -> tuple[Expr, Expr]:
+        row = row.astype("int32") * x + cluster_position(0)
+        return computed_once(row, "tile_index"), computed_once(half.astype("int32"), "tile_index")
 
     with scope(build.While(upcoming[0] < count - cut)):
         row, column = tile_in_bands(take(), rows, columns, band_rows)
