@@ -9,7 +9,8 @@ from tl_mma.schedules.chips import KIB, Chip
 MAX_HEAD_SIZE = 256
 WARPGROUP_QUERIES = 64
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
-_MAX_SPLITS = 256
+_MAX_SHARED_STEPS = 1 << 30  # a place among all the batch's tiles of keys fits in 32 bits
+_STREAMED_BYTES = 32 * KIB  # what a block has in flight; on an H100, more only delays its other loads
 _ELEMENT_BYTES = 2
 
 
@@ -51,14 +52,23 @@ class AttentionConfig:
     stages: int = 3
     threads: int = 128
     instruction: str | None = None
-    splits: int = 1  # of the keys, among blocks
+    splits: int = 1  # above 1, the same as that many `shares` for each sequence
+    shares: int | None = None  # equal parts of the whole batch's keys; without them a block takes one sequence
+    stream_keys: bool = False  # L2 drops keys and values first, which pays if one tile of rows reads them
 
     def __post_init__(self) -> None:
         for name in "tile_rows", "tile_keys", "stages", "threads", "splits":
             as_int(getattr(self, name), name)
+        if self.shares is not None:
+            as_int(self.shares, "shares")
         require_multiple(self.threads, 32, "threads", "whole warps")
         for name in "tile_rows", "tile_keys":
             require_multiple(getattr(self, name), self.threads // 8, name, "eight threads copy each row")
+
+    def shares_of(self, batches: int, keys: int) -> int | None:
+        if batches * (keys // self.tile_keys + 1) > _MAX_SHARED_STEPS:
+            return None
+        return self.shares or (self.splits * batches if self.splits > 1 else None)
 
     def shared_bytes(self, head_size: int) -> int:
         weights = self.tile_rows * self.tile_keys if self.instruction == "tcgen05.ws" else 0
@@ -72,17 +82,15 @@ class AttentionConfig:
 
 @lru_cache(maxsize=4096)
 def choose_attention_config(
-    chip: Chip, kv_heads: int, group: int, queries: int, keys: int, head_size: int, is_cache: bool
+    chip: Chip, batches: int, kv_heads: int, group: int, queries: int, keys: int, head_size: int, is_cache: bool
 ) -> HopperAttentionConfig | AttentionConfig:
-    """`kv_heads` counts those of the whole batch, and `keys` is the most that one tile of queries can see."""
+    """`keys` is the most that one tile of queries can see."""
     head_size = padded_head_size(head_size)
-    fills_the_chip = 3 * kv_heads * group * -(-queries // 128) >= chip.num_sms
+    fills_the_chip = 3 * batches * kv_heads * group * -(-queries // 128) >= chip.num_sms
     if chip.target == "sm_90a" and not is_cache and queries > 64 and (fills_the_chip or keys <= 1024):
         return _for_hopper(head_size, queries)
     config = _for_any_chip(chip, group * queries, head_size)
-    blocks = kv_heads * -(-group * queries // config.tile_rows)
-    resident = config.resident_blocks(chip, head_size)
-    return replace(config, splits=_splits(blocks, chip.num_sms, resident, -(-keys // config.tile_keys), is_cache))
+    return replace(config, shares=_shares(chip, config, batches, kv_heads, group * queries, keys, head_size, is_cache))
 
 
 def _for_hopper(head_size: int, queries: int) -> HopperAttentionConfig:
@@ -104,10 +112,13 @@ def _for_any_chip(chip: Chip, rows: int, head_size: int) -> AttentionConfig:
         if rows <= 32 and head_size in (64, 128, 256):
             tile_rows, instruction = 32, "tcgen05.ws"
     stage_counts = (1,) if chip.is_amd else (3, 2)  # AMD's loads pass through registers
+    streams = rows <= tile_rows
     candidates = [
-        AttentionConfig(tile_rows, keys, stages, threads, instruction)
+        AttentionConfig(tile_rows, keys, stages, threads, instruction, stream_keys=streams)
         for keys in ((64,) if instruction else (64, 32))
         for stages in stage_counts
+        if not (streams and chip.target == "sm_90a")
+        or (stages - 1) * 2 * keys * head_size * _ELEMENT_BYTES <= _STREAMED_BYTES
     ]
     return next(
         config
@@ -117,20 +128,35 @@ def _for_any_chip(chip: Chip, rows: int, head_size: int) -> AttentionConfig:
     )
 
 
-def _splits(blocks: int, sms: int, resident: int, key_tiles: int, may_be_ragged: bool) -> int:
-    def steps(splits: int) -> float:
-        """Time in steps of a full chip, fitted on an H100. Half the resident blocks keep its memory busy."""
-        count = blocks * splits
-        if count <= sms:
-            waves = max(count / resident, 0.48)
-        elif count <= resident:  # SMs share the bandwidth equally, so those with a block more finish late
-            waves = min(1.12 * count, 1.03 * resident) / resident
-        else:
-            waves = count // resident + (max(count % resident / resident, 0.6) if count % resident else 0)
-        merging = 0.6 + splits / 48 if splits > 1 else 0
-        return waves * (-(-key_tiles // splits) + 0.4) + merging
+def _shares(
+    chip: Chip,
+    config: AttentionConfig,
+    batches: int,
+    kv_heads: int,
+    rows: int,
+    keys: int,
+    head_size: int,
+    may_be_ragged: bool,
+) -> int | None:
+    """By a model fitted on an H100. Times are in the steps of a full chip, each of which takes about 3 us there."""
+    resident, key_tiles = config.resident_blocks(chip, head_size), -(-keys // config.tile_keys)
+    team = kv_heads * -(-rows // config.tile_rows)  # the blocks that take one sequence, or one share
+    if rows > config.tile_rows and batches * team > 4 * resident:  # the partial results would be large, for little gain
+        return None
 
-    most = max(1, min(_MAX_SPLITS, key_tiles // 2, 8 * resident // blocks))
-    # One long sequence among short ones must not be left to a few blocks.
-    least = min(most, -(-key_tiles // 128)) if may_be_ragged else 1
-    return min(range(least, most + 1), key=steps)
+    lone_step = 0.38 if config.stream_keys else chip.num_sms / resident  # of a block with an SM to itself
+
+    def waves(blocks: int) -> float:
+        if blocks <= resident:  # SMs share the bandwidth equally, so those with a block more finish late
+            return min(max(1.12 * blocks / resident, lone_step), 1.03)
+        return blocks // resident * 1.03 + (max(blocks % resident / resident, 0.6) if blocks % resident else 0)
+
+    def steps(shares: int | None) -> float:
+        if shares is None:  # among uneven sequences, a long one may start last and end alone
+            return waves(batches * team) * (key_tiles + 0.1) + max(key_tiles - 4, 0) * (may_be_ragged and batches > 1)
+        partial_results = (batches + shares) * team / resident * (0.1 + min(rows, config.tile_rows) / config.tile_keys)
+        merging = 0.7 + shares / batches / 48
+        return waves(shares * team) * (-(-batches * key_tiles // shares) + 0.1) + partial_results + merging
+
+    counts = (int(resident * share_of_chip) // team for share_of_chip in (1 / 8, 1 / 4, 1 / 2, 1, 2, 3, 4))
+    return min([None, *(min(count, batches * key_tiles) for count in counts if count > 1)], key=steps)

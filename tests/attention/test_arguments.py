@@ -62,6 +62,8 @@ def test_misaligned_broadcast_and_column_major_inputs(machine, queries):
 def test_every_head_size_fits_and_the_workspace_is_bounded(chip):
     for size in range(8, 257, 8):
         for queries in 1, 1000:
-            config = choose_attention_config(chip, 1, 4, queries, 1 << 24, size, True)
+            config = choose_attention_config(chip, 1, 1, 4, queries, 1 << 24, size, True)
             assert config.shared_bytes(-(-size // 64) * 64) <= chip.shared_bytes_per_block
-            assert (2 if queries == 1 else 1) <= config.splits <= 256
+            rows = (config.shares or 0) * 4 * queries
+            assert rows <= 4 * config.resident_blocks(chip, -(-size // 64) * 64) * config.tile_rows
+            assert queries > 1 or config.shares >= chip.num_sms // 2

@@ -44,7 +44,7 @@ def test_wide_heads(small_hopper):
 
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_the_softmax_runs_under_a_multiply_and_nothing_spills(head_size):
-    config = choose_attention_config(CHIPS["sm_90a"], 64, 1, 4096, 4096, head_size, False)
+    config = choose_attention_config(CHIPS["sm_90a"], 4, 16, 1, 4096, 4096, head_size, False)
     kernel = hopper_attention(Variant("bfloat16", limits_future=True), config, target="sm_90a")
     assert_assembles(kernel, "HGMMA")
     overlapped = re.search(r"DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", kernel.disassembly, re.DOTALL)

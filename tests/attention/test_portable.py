@@ -39,6 +39,24 @@ def test_decoding_ignores_what_lies_past_each_length(machine):
     check(machine, q, k, v, kv_lengths=lengths, given=given, config=AttentionConfig(splits=3))
 
 
+@pytest.mark.parametrize("shares", [1, 7, 200])
+def test_shares_of_many_uneven_sequences(machine, shares):
+    q, k, v = inputs(machine, 35, 4, 1, 400, 128, kv_heads=1, gain=4)
+    lengths = torch.randint(0, 70, (35,), generator=machine.generator, dtype=torch.int32).to(machine.device)
+    lengths[[0, 20, 34]] = 400
+    out = check(machine, q, k, v, kv_lengths=lengths, config=AttentionConfig(shares=shares))
+    if shares == 7:  # a block's next sequence owes nothing to its last, and every sum has a fixed order
+        v[::2] = torch.nan
+        options = {"config": AttentionConfig(shares=shares), "return_lse": True, "target": machine.target}
+        assert torch.equal(tl_mma.attention(q, k, v, kv_lengths=lengths, **options)[0][1::2], out[1::2])
+
+
+def test_each_tile_of_rows_shares_out_the_keys_in_its_own_window(machine):
+    lengths = torch.tensor([500, 90], device=machine.device)
+    q, k, v = inputs(machine, 2, 1, 150, 500, 64, gain=4)
+    check(machine, q, k, v, kv_lengths=lengths, window=(200, 0), config=AttentionConfig(shares=3))
+
+
 def test_few_queries_against_a_long_cache_are_split(machine):
     check(machine, *inputs(machine, 1, 3, 2, 1300, 40, kv_heads=1, dtype="f16", gain=4))
 
@@ -90,7 +108,7 @@ def test_every_target(machine):
     [("sm_100a", 1, r"UTCHMMA\.WS"), ("sm_100a", 512, r"UTCHMMA tmem\[\w+\], gdesc"), ("gfx942", 512, "v_mfma")],
 )
 def test_the_real_assembler_accepts_it(target, queries, instruction):
-    config = choose_attention_config(CHIPS[target], 8, 4, queries, 4096, 128, True)
+    config = choose_attention_config(CHIPS[target], 1, 8, 4, queries, 4096, 128, True)
     variant = Variant("bfloat16", limits_future=True, has_lengths=True, page_keys=16)
     kernel = portable_attention(variant, config, (128, 128), 4, False, target=target)
     assert_assembles(kernel, instruction)

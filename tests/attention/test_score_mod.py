@@ -5,6 +5,7 @@ import math
 import pytest
 import tilelang.language as T
 import torch
+import torch.nn.functional as F
 
 import tl_mma
 from tests.attention.reference import check, inputs
@@ -22,6 +23,24 @@ def test_alibi(machine):
         return score - slopes[head] * (query - key).abs()
 
     check(machine, *inputs(machine, 1, 2, 150, 270, 64, kv_heads=1, gain=40), score_mod=modifier, is_causal=True)
+
+
+@pytest.mark.parametrize("window", [None, (500, None)])
+def test_steep_alibi_whose_far_tiles_vanish(machine, window):
+    slopes = torch.tensor([2.0, -0.01], device=machine.device)
+
+    def modifier(score, batch, head, query, key):
+        return score - slopes[head] * (query - key).abs()
+
+    q, k, v = inputs(machine, 1, 2, 400, 700, 64, kv_heads=1)
+    check(machine, q, k, v, score_mod=modifier, window=window, bottom_right=window is not None)
+    if window is None:
+        q[0, 0, :32] = torch.nan  # no score of these rows raises a peak, and they must not pass for masked
+        assert (
+            tl_mma.attention(q, k, v, score_mod=modifier, return_lse=True, target=machine.target)[0][0, 0, :32]
+            .isnan()
+            .all()
+        )
 
 
 def test_indices_tables_and_hidden_rows_when_decoding(machine):
@@ -49,6 +68,13 @@ def test_operations_mean_what_they_do_in_torch(machine):
         lambda score, query, key: score * (-1) ** key,
         lambda score, query, key: score + ((query > key) + (key > 5)) + ((query ^ key) & 3),
         lambda score, query, key: (key - query) // 41.0 + (query - key) % -3.0,
+        lambda score, query, key: score.clamp(-0.5, 1) + torch.clamp(key - query, min=-3, max=one * 2) / 2,
+        lambda score, query, key: score.clamp(max=0) + (key - query).clamp_min(-2).clamp_max(1).to(score.dtype),
+        lambda score, query, key: ((key - query) / 8).to(torch.int32) + (key + 1000).to(torch.bfloat16).float() - 1000,
+        lambda score, query, key: (key / 16).long() + (key % 3).to(torch.bool) + (key * 0.25).type_as(query - key),
+        lambda score, query, key: score.masked_fill(torch.logical_and(key % 4, (query > 9).logical_not()), -9.0),
+        lambda score, query, key: torch.where(key <= query, score, torch.tensor(-3.0, device=score.device)),
+        lambda score, query, key: torch.max(score, -score / 4).min(one) + F.relu(score).square() * (key + 1).rsqrt(),
     ]
 
     def modifier(score, batch, head, query, key):
@@ -90,6 +116,8 @@ def test_a_kernel_is_compiled_for_what_the_function_does():
         (lambda s, b, h, q, k: torch.erf(s), "uses `erf`"),
         (lambda s, b, h, q, k: s + torch.ones(2, 2)[h], "pick one element"),
         (lambda s, b, h, q, k: torch.where(q > k), "both values"),
+        (lambda s, b, h, q, k: s.to(torch.uint8), "casts to torch.uint8"),
+        (lambda s, b, h, q, k: s.to("float16"), "casts to 'float16'"),
         (lambda s, b, h, q, k: None, "gives or uses None"),
         (lambda s, b, h, q, k: T.tanh(s) + torch.ones(2)[h], "torch's alone"),
         (lambda s, b, h, q, k: s + torch.ones(2, requires_grad=True)[h], "requires a gradient"),

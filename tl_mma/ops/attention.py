@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from tl_mma.kernels.attention.hopper import hopper_attention
-from tl_mma.kernels.attention.portable import merge_splits, portable_attention
+from tl_mma.kernels.attention.portable import portable_attention
 from tl_mma.kernels.attention.score_mod import ScoreMod
 from tl_mma.kernels.attention.scores import Variant
+from tl_mma.kernels.attention.shares import merge_pieces
 from tl_mma.kernels.attention.tensors import VECTOR_ELEMENTS
 from tl_mma.layouts.checks import as_int
 from tl_mma.ops.operator import operator, shapes_only
@@ -97,7 +98,7 @@ def attention(
     group, head_size = heads // kv_heads, max(key_size, value_size)
     if config is None:
         seen = keys if past is None or future is None else min(keys, past + future + queries)
-        config = choose_attention_config(chip, batches * kv_heads, group, queries, seen, head_size, variant.has_lengths)
+        config = choose_attention_config(chip, batches, kv_heads, group, queries, seen, head_size, variant.has_lengths)
     else:
         _check_config(config, variant, head_size, chip)
 
@@ -106,16 +107,16 @@ def attention(
     rest = *cache_tensors, scale, past or 0, future or 0, *tables
     if isinstance(config, HopperAttentionConfig):
         hopper_attention(variant, config, target=chip)(*operands, out, *lse, *rest)
-    elif config.splits == 1:
+    elif (shares := config.shares_of(batches, keys)) is None:
         kernel = portable_attention(variant, config, (key_size, value_size), group, False, target=chip)
         kernel(*operands, out, *lse, *rest)
     else:
-        parts = q.new_empty(config.splits * batches, heads, queries, value_size, dtype=torch.float32)
-        parts_lse = parts.new_empty(parts.shape[:-1])
-        unsplit = replace(config, splits=1)  # the number of splits is a run-time value, so one kernel serves them all
-        kernel = portable_attention(variant, unsplit, (key_size, value_size), group, True, target=chip)
-        kernel(*operands, parts, parts_lse, *rest)
-        merge_splits(variant.dtype, value_size, variant.writes_lse, target=chip)(parts, parts_lse, out, *lse)
+        parts = q.new_empty(shares + batches - 1, heads, queries, value_size, dtype=torch.float32)
+        pieces = parts, parts.new_empty(parts.shape[:-1]), q.new_empty(batches, heads, queries, 2, dtype=torch.int32)
+        tiling = replace(config, splits=1, shares=None)  # the shares are counted at run time, so one kernel serves
+        portable_attention(variant, tiling, (key_size, value_size), group, True, target=chip)(*operands, *pieces, *rest)
+        at_once = 4 if shares <= 3 * batches else 16
+        merge_pieces(variant.dtype, value_size, variant.writes_lse, at_once, target=chip)(*pieces, out, *lse)
     return (out, *lse) if lse else out
 
 

@@ -10,7 +10,7 @@ import tilelang.language as T
 
 from tl_mma import language as tl_mma
 from tl_mma.kernels.attention.hopper_tiles import Tile, TileOrder
-from tl_mma.kernels.attention.scores import Rows, Scoring, Variant, adjust
+from tl_mma.kernels.attention.scores import Ramp, Scoring, Variant, adjust
 from tl_mma.kernels.attention.softmax import Softmax
 from tl_mma.kernels.attention.tensors import PASS_CONFIGS, Tensors
 from tl_mma.runtime import jit
@@ -43,10 +43,11 @@ class Block:
                 stage.load(tensors.Q[tile.batch[0], tile.head[0], tile.first_query[0], 0], stage.q)
             key = T.alloc_var(T.int32, tile.last_key[0])
             while key >= tile.first_key[0]:
+                visited = self.order.visited(key, tile)
                 with self.k_ring.produce() as stage:
-                    stage.load(tensors.K[tile.batch[0], kv_head, key, 0], stage.k)
+                    stage.load(tensors.K[tile.batch[0], kv_head, visited, 0], stage.k)
                 self.load_values(behind)
-                behind[0], behind[1], behind[2] = tile.batch[0], kv_head, key
+                behind[0], behind[1], behind[2] = tile.batch[0], kv_head, visited
                 key -= self.config.tile_keys
         self.load_values(behind)
 
@@ -62,7 +63,8 @@ class Block:
         scores = tl_mma.alloc_accumulator((BM, BN), T.float32)
         output = tl_mma.alloc_accumulator((BM, D), T.float32)
         weights = T.alloc_fragment((BM, BN), dtype)
-        softmax, tile = Softmax(BM, slack_log2=_SLACK_LOG2), Tile()
+        ramp = Ramp(BM, BN) if scoring.modify is not None and scoring.modify.is_ramp else None
+        softmax, tile = Softmax(BM, slack_log2=_SLACK_LOG2, shift=None if ramp is None else ramp.shift), Tile()
         turns = tl_mma.Turns()
         finished = T.alloc_local((3,), T.int32)  # the batch, head and first query of the tile before
         T.clear(weights)
@@ -81,15 +83,22 @@ class Block:
                 if step == 0:  # here, the divisions hide behind the multiplies
                     self.close_softmax(softmax, tile, finished, round > 0)
                     self.order.locate(round, tile)
+                    scoring.start_rows(tile.rows, self.order.mask, BM)
                     softmax.restart()
                 key = tile.last_key[0] - step * BN
+                visited = self.order.visited(key, tile)
+                if ramp is not None:
+                    ramp.prepare(scoring, self.order.mask, tile.rows, visited)
 
                 fresh = scores.read(pending=1)
                 k.release()
                 if key == tile.first_key[0]:
                     q.release()
-                adjust(fresh, scoring, self.order.mask, Rows(tile.batch[0], tile.head[0], tile.first_query[0]), key)
-                softmax.exponentiate(fresh, scoring.to_log2)
+                adjust(fresh, scoring, self.order.mask, tile.rows, visited, ramp)
+                softmax.raise_peaks(fresh, scoring.to_log2)
+                has_weight = softmax.has_weight() if scoring.variant.may_fade else True
+                if has_weight:
+                    softmax.weigh(fresh, scoring.to_log2)
 
                 # The assembler lifts a wait to the top of its basic block: these branches keep it below the softmax.
                 if step > 0:
@@ -98,7 +107,10 @@ class Block:
                     self.write_output(softmax, output.read(), finished)
                 tl_mma.wait(output)
                 v.release()
-                T.copy(fresh, weights)
+                if has_weight:
+                    T.copy(fresh, weights)
+                else:
+                    T.clear(weights)
                 step += 1
 
         with self.v_ring.consume() as stage:

@@ -5,7 +5,7 @@ from typing import Any
 import tilelang.language as T
 
 from tl_mma import language as tl_mma
-from tl_mma.kernels.attention.scores import Mask
+from tl_mma.kernels.attention.scores import Mask, Rows
 from tl_mma.kernels.attention.tensors import Tensors
 from tl_mma.schedules.attention_config import WARPGROUP_QUERIES, HopperAttentionConfig
 
@@ -16,9 +16,10 @@ class Tile:
     """Variables for a tile of queries, and for where its first and last tiles of keys start."""
 
     def __init__(self) -> None:
-        self.batch, self.head, self.first_query, self.first_key, self.last_key = (
-            T.alloc_var(T.int32, 0) for _ in range(5)
+        self.batch, self.head, self.first_query, self.first_key, self.last_key, self.postponed_keys = (
+            T.alloc_var(T.int32, 0) for _ in range(6)
         )
+        self.rows = Rows(self.batch[0], self.head[0], self.first_query[0])
 
 
 class TileOrder:
@@ -37,6 +38,8 @@ class TileOrder:
         # Warpgroups with no queries cost least in the shortest tile, so a causal head starts that far before query 0.
         # Tiles that are whole tiles of keys keep to the diagonal instead.
         self.starts_early = mask.variant.limits_future and config.tile_queries % config.tile_keys != 0
+        # Where weights fade with distance, the nearest keys go first. They settle the peak, and show what vanishes.
+        self.starts_nearest = mask.variant.may_fade and not mask.variant.limits_future
 
     def _index(self, round: Expr) -> Expr:
         block = T.get_block_binding()
@@ -77,6 +80,16 @@ class TileOrder:
             tile.first_query[0], T.min(tile.first_query[0] + BM, tensors.queries) - 1, BN
         )
         tile.first_key[0], tile.last_key[0] = first * BN, last * BN
+        if self.starts_nearest:
+            nearest = T.max(T.min(self.mask.position(tile.first_query[0] + BM - 1) // BN, last), first)
+            tile.postponed_keys[0] = (last - nearest) * BN
+
+    def visited(self, key: Expr, tile: Tile) -> Expr:
+        """The tile of keys to take when a count down from the last to the first has reached `key`."""
+        if not self.starts_nearest:
+            return key
+        turned, span = key - tile.postponed_keys[0], tile.last_key[0] + self.config.tile_keys - tile.first_key[0]
+        return turned + T.Select(turned < tile.first_key[0], span, 0)
 
     def output_row(self, first_query: Expr) -> Expr:
         """Where a multiplying thread stores a tile. TMA clips rows past the end, but takes none before the start."""

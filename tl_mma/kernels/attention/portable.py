@@ -1,21 +1,26 @@
 """Attention for every target, and for KV caches.
 
-The heads that share keys share a tile, so a cache is read once however few the queries. The keys may be split among
-blocks, whose results `merge_splits` then joins. Threads gather the keys themselves, so pages can have any size, and
-nothing past a sequence's length is ever read.
+The heads that share keys share a tile, so a cache is read once however few the queries. The keys may be shared out
+among blocks, whose results `merge_pieces` then joins. Threads gather the keys themselves, so pages can have any size,
+and nothing past a sequence's length is ever read.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
 
 from tl_mma import language as tl_mma
-from tl_mma.kernels.attention.key_ring import KeyRing, Span
+from tl_mma.kernels.attention.key_ring import KeyRing
 from tl_mma.kernels.attention.scores import Rows, Scoring, Variant, adjust
-from tl_mma.kernels.attention.softmax import BELOW_EVERY_SCORE, LOG2_E, Softmax
-from tl_mma.kernels.attention.tensors import PASS_CONFIGS, Tensors, strided_parameter
+from tl_mma.kernels.attention.shares import Piece, PieceOfShare, Share
+from tl_mma.kernels.attention.softmax import Softmax
+from tl_mma.kernels.attention.tensors import PASS_CONFIGS, Tensors
+from tl_mma.kernels.launch_order import overlap_launches
 from tl_mma.runtime import jit
-from tl_mma.schedules.attention_config import AttentionConfig, padded_head_size
+from tl_mma.schedules.attention_config import AttentionConfig
 
 Expr = Any
 
@@ -52,134 +57,136 @@ class WeightStationaryMultiplies:
         tl_mma.wait(output)
 
 
+@dataclass(frozen=True)
+class RowTile:
+    """A tile of rows that share a head of keys, in any sequence."""
+
+    config: AttentionConfig
+    tensors: Tensors
+    scoring: Scoring
+    group: int
+    kv_head: Expr
+    first_row: Expr
+
+    def rows(self, batch: Expr) -> Rows:
+        return Rows(batch, self.kv_head * self.group, self.first_row, self.group)
+
+    def extent(self, batch: Expr) -> tuple[Expr, Expr, Expr]:
+        """The sequence's length, and the first key and the number of the tiles that these rows see."""
+        tensors, rows, length = self.tensors, self.rows(batch), self.tensors.keys
+        if self.scoring.variant.has_lengths:
+            length = T.alloc_var(T.int32, T.max(T.min(tensors.Lengths[batch], length), 0))[0]
+        last_query = T.min(rows.query(self.config.tile_rows - 1), tensors.queries - 1)
+        first, last = self.scoring.mask(tensors.queries, length).tile_range(
+            rows.query(0), last_query, self.config.tile_keys
+        )
+        return length, first * self.config.tile_keys, last + 1 - first
+
+
+class Block:
+    """One thread block's buffers and code. `new_piece()` gives variables that will go through its work."""
+
+    def __init__(self, tile: RowTile, new_piece: Callable[[], Piece]) -> None:
+        config, tensors, variant = tile.config, tile.tensors, tile.scoring.variant
+        self.tile, self.config, self.tensors = tile, config, tensors
+        BM, BN, D = config.tile_rows, config.tile_keys, tensors.padded_size
+        is_stationary = config.instruction == "tcgen05.ws"
+        self.q = T.alloc_shared((BM, D), variant.dtype)
+        self.scores = tl_mma.alloc_accumulator((BM, BN), T.float32)
+        self.output = tl_mma.alloc_accumulator((BM, D), T.float32)
+        self.multiplies = (WeightStationaryMultiplies if is_stationary else ChainedMultiplies)(config, variant.dtype)
+        self.softmax = Softmax(BM, strands=1 if is_stationary else 8)
+        self.piece: Any = new_piece()
+        self.ring = KeyRing(tensors, variant.page_keys, config, tile.kv_head, new_piece())
+        self.piece.start()
+        self.ring.piece.start()
+        self.ring.fill()
+
+    @tl_mma.method
+    def attend(self) -> Any:
+        """The piece's normalised output."""
+        config, ring, softmax, scoring, piece = self.config, self.ring, self.softmax, self.tile.scoring, self.piece
+        rows, mask = self.tile.rows(piece.batch[0]), scoring.mask(self.tensors.queries, piece.length[0])
+        for number in ring.gather.passes(config.tile_rows):
+            q_row = ring.gather.row(number)
+            place = rows.batch, rows.head(q_row), rows.query(q_row)
+            ring.gather.copy_row(self.tensors.Q, place, self.q, (q_row,), place[2] < self.tensors.queries)
+        if config.stages > 1:
+            ring.gather.close_group()
+        scoring.start_rows(rows, mask, config.tile_rows)
+        softmax.restart()
+        for step in T.serial(piece.steps[0]):
+            stage = ring.advance(step == 0)
+            self.multiplies.score(self.q, ring.keys[stage, :, :], self.scores)
+            fresh = self.scores.read()
+            adjust(fresh, scoring, mask, rows, piece.first_key[0] + step * config.tile_keys)
+            softmax.exponentiate(fresh, scoring.to_log2)
+            so_far = self.output.read()
+            softmax.rescale(so_far)
+            self.output.write(so_far)
+            self.multiplies.accumulate(fresh, ring.values[stage, :, :], self.output)
+        softmax.finish(scoring.variant.dtype)
+        result = self.output.read()
+        softmax.normalise(result)
+        return result
+
+    @tl_mma.method
+    def write(self, result: Any, rows: Rows) -> None:
+        tensors = self.tensors
+        for row, column in T.Parallel(*result.shape):
+            if T.And(rows.query(row) < tensors.queries, column < tensors.Out.shape[3]):
+                tensors.Out[rows.batch, rows.head(row), rows.query(row), column] = result[row, column]
+        if tensors.Lse is not None:
+            for row in T.Parallel(self.config.tile_rows):
+                if rows.query(row) < tensors.queries:
+                    tensors.Lse[rows.batch, rows.head(row), rows.query(row)] = self.softmax.log_sum_exp(row)
+
+    @tl_mma.method
+    def take_sequence(self) -> None:
+        result = self.attend()
+        staged = T.alloc_shared(result.shape, self.tensors.Out.dtype)  # it takes the place of the keys and values
+        T.copy(result, staged)
+        self.write(staged, self.tile.rows(self.piece.batch[0]))
+
+    @tl_mma.method
+    def take_share(self, share: Expr) -> None:
+        tensors, piece = self.tensors, self.piece
+        rows = self.tile.rows(piece.batch[0])
+        while piece.steps[0] > 0:
+            self.write(self.attend(), self.tile.rows(share + rows.batch))
+            if piece.opening[0] >= piece.share.start:
+                for row, end in T.Parallel(self.config.tile_rows, 2):
+                    if rows.query(row) < tensors.queries:
+                        tensors.Pieces[rows.batch, rows.head(row), rows.query(row), end] = piece.numbers(end)
+            self.output.clear()
+            piece.move_on()
+            T.sync_threads()  # the next piece overwrites the queries
+
+
 @jit(pass_configs=PASS_CONFIGS)
 def portable_attention(
-    variant: Variant, config: AttentionConfig, head_sizes: tuple[int, int], group: int, is_split: bool
+    variant: Variant, config: AttentionConfig, head_sizes: tuple[int, int], group: int, in_shares: bool
 ) -> Any:
-    BM, BN, dtype = config.tile_rows, config.tile_keys, variant.dtype
-    multiplies_type = WeightStationaryMultiplies if config.instruction == "tcgen05.ws" else ChainedMultiplies
-    D = padded_head_size(max(head_sizes))
-    overlaps_launches = tl_mma.current_target().has_clusters
-
     @T.prim_func
     def attention() -> None:
-        tensors, scoring = Tensors(variant, head_sizes, is_split), Scoring(variant)
+        tensors, scoring = Tensors(variant, head_sizes, in_shares), Scoring(variant)
         tensors.assume_aligned_rows()
-        Q, Out, batches, queries = tensors.Q, tensors.Out, tensors.batches, tensors.queries
-        row_tiles, splits = T.ceildiv(queries * group, BM), T.truncdiv(Out.shape[0], batches) if is_split else 1
+        row_tiles = T.ceildiv(tensors.queries * group, config.tile_rows)
+        jobs = tensors.Out.shape[0] + 1 - tensors.batches if in_shares else tensors.batches
 
-        with T.Kernel(row_tiles * tensors.kv_heads * Out.shape[0], threads=config.threads) as block:
-            q = T.alloc_shared((BM, D), dtype)
-            ring = KeyRing(tensors, variant.page_keys, config, D)
-            scores = tl_mma.alloc_accumulator((BM, BN), T.float32)
-            output = tl_mma.alloc_accumulator((BM, D), T.float32)
-            multiplies = multiplies_type(config, dtype)
-            softmax = Softmax(BM, strands=1 if config.instruction == "tcgen05.ws" else 8)
-            softmax.restart()
-            if overlaps_launches:
-                T.pdl_sync()
-                T.pdl_trigger()
-
+        # Heads of one job are neighbours in the grid, so they read a page at the same time.
+        with T.Kernel(row_tiles * tensors.kv_heads * jobs, threads=config.threads) as index:
             # Under a causal mask the last tiles are the longest, so they go first.
-            first_row = T.alloc_var(T.int32, (row_tiles - 1 - T.truncmod(block, row_tiles)) * BM)
-            out_batch = T.alloc_var(T.int32, T.truncdiv(block, row_tiles))
-            kv_head = T.alloc_var(T.int32, T.truncmod(out_batch, tensors.kv_heads))
-            out_batch = T.truncdiv(out_batch, tensors.kv_heads)
-            batch = T.alloc_var(T.int32, T.truncmod(out_batch, batches))
-            length = T.alloc_var(T.int32, tensors.keys)
-            if variant.has_lengths:
-                length = T.max(T.min(tensors.Lengths[batch], length), 0)
-            rows, mask = Rows(batch, kv_head * group, first_row, group), scoring.mask(queries, length)
-
-            first, last = mask.tile_range(rows.query(0), T.min(rows.query(BM - 1), queries - 1), BN)
-            first_tile, steps = T.alloc_var(T.int32, first), T.alloc_var(T.int32, last + 1 - first)
-            if is_split:
-                share = T.alloc_var(T.int32, T.truncdiv(steps + splits - 1, splits))
-                skipped = T.alloc_var(T.int32, T.min(share * T.truncdiv(out_batch, batches), steps))
-                first_tile += skipped
-                steps = T.min(share, steps - skipped)
-
-            span = Span(batch, kv_head, length, first_tile * BN, steps)
-            for number in ring.gather.passes(BM):
-                q_row = ring.gather.row(number)
-                place = batch, rows.head(q_row), rows.query(q_row)
-                ring.gather.copy_row(Q, place, q, (q_row,), place[2] < queries)
-            ring.fill(span)
-            for step in T.serial(steps):
-                ring.advance(span, step)
-                stage = step % config.stages
-                multiplies.score(q, ring.keys[stage, :, :], scores)
-                fresh = scores.read()
-                adjust(fresh, scoring, mask, rows, (first_tile + step) * BN)
-                softmax.exponentiate(fresh, scoring.to_log2)
-                so_far = output.read()
-                softmax.rescale(so_far)
-                output.write(so_far)
-                multiplies.accumulate(fresh, ring.values[stage, :, :], output)
-
-            ring.gather.wait(0)  # a block with no steps still has its queries on the way
-            softmax.finish(dtype)
-            result = output.read()
-            softmax.normalise(result)
-            staged = T.alloc_shared((BM, D), Out.dtype)  # it takes the place of the keys and values
-            T.copy(result, staged)
-            for row, column in T.Parallel(BM, D):
-                if T.And(rows.query(row) < queries, column < head_sizes[1]):
-                    Out[out_batch, rows.head(row), rows.query(row), column] = staged[row, column]
-            if tensors.Lse is not None:
-                for row in T.Parallel(BM):
-                    if rows.query(row) < queries:
-                        tensors.Lse[out_batch, rows.head(row), rows.query(row)] = softmax.log_sum_exp(row)
+            first_row = T.alloc_var(T.int32, (row_tiles - 1 - T.truncmod(index, row_tiles)) * config.tile_rows)
+            job = T.alloc_var(T.int32, T.truncdiv(index, row_tiles))
+            kv_head = T.alloc_var(T.int32, T.truncmod(job, tensors.kv_heads))
+            job = T.truncdiv(job, tensors.kv_heads)
+            tile = RowTile(config, tensors, scoring, group, kv_head, first_row)
+            overlap_launches()
+            if in_shares:
+                share = Share(tile.extent, tensors.batches, job, jobs, config.tile_keys)
+                Block(tile, partial(PieceOfShare, share)).take_share(job)
+            else:
+                Block(tile, partial(Piece, tile.extent, job)).take_sequence()
 
     return attention
-
-
-@jit(pass_configs=PASS_CONFIGS)
-def merge_splits(dtype: str, value_size: int, writes_lse: bool) -> Any:
-    """The splits' outputs, weighted by a softmax of their log-sum-exps."""
-    SPLITS, D = 16, 1 << (padded_head_size(value_size) - 1).bit_length()
-    overlaps_launches = tl_mma.current_target().has_clusters
-
-    @T.prim_func
-    def merge() -> None:
-        split_batches, batches, heads, queries = T.dynamic("split_batches, batches, heads, queries")
-        Parts = T.arg("Parts", T.Tensor((split_batches, heads, queries, value_size), T.float32))
-        PartLse = T.arg("PartLse", T.Tensor((split_batches, heads, queries), T.float32))
-        Out = strided_parameter("Out", (batches, heads, queries, value_size), dtype)
-        Lse = T.arg("Lse", T.Tensor((batches, heads, queries), T.float32)) if writes_lse else None
-
-        with T.Kernel(batches * heads * queries, threads=D) as block:
-            query = T.alloc_var(T.int32, T.truncmod(block, queries))
-            batch = T.alloc_var(T.int32, T.truncdiv(block, queries))
-            head = T.alloc_var(T.int32, T.truncmod(batch, heads))
-            batch = T.truncdiv(batch, heads)
-            splits = T.alloc_var(T.int32, T.truncdiv(split_batches, batches))
-            column = T.min(T.get_thread_binding(), value_size - 1)
-            if overlaps_launches:
-                T.pdl_trigger()
-                T.pdl_sync()
-            lse, part = T.alloc_local((SPLITS,), T.float32), T.alloc_local((SPLITS,), T.float32)
-            peak, total, value = (
-                T.alloc_var(T.float32, BELOW_EVERY_SCORE),
-                T.alloc_var(T.float32, 0),
-                T.alloc_var(T.float32, 0),
-            )
-            for chunk in T.serial(T.ceildiv(splits, SPLITS)):
-                higher = T.alloc_var(T.float32, peak)
-                for i in T.unroll(SPLITS):  # all the loads first: their latency is nearly all of this kernel's time
-                    split = T.min(chunk * SPLITS + i, splits - 1) * batches + batch
-                    lse[i], part[i] = PartLse[split, head, query], Parts[split, head, query, column]
-                    higher = T.max(higher, lse[i])
-                total *= T.exp2((peak - higher) * LOG2_E)
-                value *= T.exp2((peak - higher) * LOG2_E)
-                peak = higher
-                for i in T.unroll(SPLITS):
-                    weight = T.Select(chunk * SPLITS + i < splits, T.exp2((lse[i] - peak) * LOG2_E), 0.0)
-                    total += weight
-                    value += weight * part[i]
-            if T.get_thread_binding() < value_size:
-                Out[batch, head, query, column] = T.Select(total == 0, 0.0, value / total)
-            if writes_lse and T.get_thread_binding() == 0:
-                Lse[batch, head, query] = peak + T.log2(total) * (1 / LOG2_E)
-
-    return merge

@@ -4,115 +4,26 @@ The tree is the cache key. So a lambda that is made anew for each call compiles 
 have changed compiles again. Captured tensors are passed at each launch.
 """
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
 import tilelang.language as T
 import torch
 
-from tl_mma import language as tl_mma
-from tl_mma.kernels.attention.softmax import LOG2_E
+from tl_mma.kernels.attention.score_operations import CASTS, OPERATIONS, real
 from tl_mma.kernels.epilogue import Formula
 
 Expr = Any
 Tree = tuple[Any, ...]  # an operation's name, then its operands
 
 _SCORE, _QUERY, _KEY = ("argument", 0), ("argument", 3), ("argument", 4)
-_HUGE = 3e38
+_MINUS = "constant", -1, "int32"
+_DIRECTIONS = {("sub", _KEY, _QUERY): 1.0, ("sub", _QUERY, _KEY): -1.0}  # how a distance changes with the key
+_HUGE, _STEEPEST = 3e38, 1e30
 _TABLE_TYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
-
-
-def _real(value: Expr) -> Expr:
-    return value.astype("float32")
-
-
-def _number(value: Expr) -> Expr:
-    return value.astype("int32") if value.dtype == "bool" else value
-
-
-def _truth(value: Expr) -> Expr:
-    return value if value.dtype == "bool" else T.NE(value, T.cast(0, value.dtype))
-
-
-def _alike(*values: Expr) -> list[Expr]:
-    dtype = next(name for name in ("float32", "int64", "int32") if name in {_number(value).dtype for value in values})
-    return [value.astype(dtype) for value in values]
-
-
-def _arithmetic(function: Callable[..., Expr]) -> Callable[..., Expr]:
-    return lambda *values: function(*_alike(*values))
-
-
-def _of_reals(function: Callable[..., Expr]) -> Callable[..., Expr]:
-    return lambda *values: function(*map(_real, values))
-
-
-def _tanh(value: Expr) -> Expr:
-    if tl_mma.current_target().is_amd:  # it has no tanh instruction
-        return 1 - 2 / (T.exp2(value * (2 * LOG2_E)) + 1)
-    return T.tanh(value)
-
-
-def _floor_divide(left: Expr, right: Expr) -> Expr:
-    if left.dtype != "float32":
-        return left // right
-    nearest = T.floor(left / right + 0.5)  # a fast division can fall just short of a whole quotient
-    return nearest - T.Select((left - nearest * right) * right < 0, 1.0, 0.0)
-
-
-def _power(base: Expr, exponent: Expr) -> Expr:
-    """A fast pow takes no negative base, nor a zero to the power of zero."""
-    if isinstance(exponent, T.IntImm | T.FloatImm) and exponent.value in range(1, 17):
-        return reduce(operator.mul, _alike(base, exponent)[:1] * int(exponent.value))
-    base, exponent = _real(base), _real(exponent)
-    magnitude = T.Select(T.EQ(exponent, T.float32(0)), 1.0, T.exp2(T.log2(T.abs(base)) * exponent))
-    parity = exponent - 2 * T.floor(exponent * 0.5)
-    sign = T.Select(T.EQ(parity, T.float32(0)), 1.0, T.Select(T.EQ(parity, T.float32(1)), -1.0, T.log2(base)))
-    return magnitude * T.Select(base < 0, sign, 1.0)  # under a fractional power, the logarithm supplies NaN
-
-
-def _add(left: Expr, right: Expr) -> Expr:
-    """As in torch, the sum of two truth values is their union."""
-    return T.Or(left, right) if left.dtype == right.dtype == "bool" else operator.add(*_alike(left, right))
-
-
-_OPERATIONS: dict[str, Callable[..., Expr]] = {
-    "add": _add,
-    "sub": _arithmetic(operator.sub),
-    "mul": _arithmetic(operator.mul),
-    "div": _of_reals(operator.truediv),
-    "floor_divide": _arithmetic(_floor_divide),
-    "remainder": _arithmetic(lambda left, right: left - _floor_divide(left, right) * right),
-    "pow": _power,
-    "neg": _arithmetic(operator.neg),
-    "abs": _arithmetic(T.abs),
-    "minimum": _arithmetic(T.min),
-    "maximum": _arithmetic(T.max),
-    "relu": _arithmetic(lambda value: T.max(value, 0)),
-    "lt": _arithmetic(T.LT),
-    "le": _arithmetic(T.LE),
-    "gt": _arithmetic(T.GT),
-    "ge": _arithmetic(T.GE),
-    "eq": _arithmetic(T.EQ),
-    "ne": _arithmetic(T.NE),
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "bitwise_not": lambda value: T.Not(value) if value.dtype == "bool" else ~value,
-    "where": lambda condition, *values: T.Select(_truth(condition), *_alike(*values)),
-    "float": _real,
-    "tanh": _of_reals(_tanh),
-    "sigmoid": _of_reals(lambda value: 1 / (1 + T.exp2(value * -LOG2_E))),
-    "exp": _of_reals(lambda value: T.exp2(value * LOG2_E)),
-    "exp2": _of_reals(T.exp2),
-    "log": _of_reals(lambda value: T.log2(value) * (1 / LOG2_E)),
-    "log2": _of_reals(T.log2),
-    "sqrt": _of_reals(T.sqrt),
-}
 _BINARY_OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide"}
 _BINARY_OPERATORS |= {"mod": "remainder", "pow": "pow", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
 _OTHER_OPERATORS = {name: name for name in ("neg", "abs", "lt", "le", "gt", "ge", "eq", "ne")}
@@ -123,8 +34,42 @@ class _GivenToTileLang(Exception):
     """The function uses TileLang's functions, such as T.tanh, and so needs TIR expressions as its arguments."""
 
 
+def _clamp(value: "_Value", min: Any = None, max: Any = None) -> "_Value":
+    value = value if min is None else value.apply("maximum", value, min)
+    return value if max is None else value.apply("minimum", value, max)
+
+
+def _to(value: "_Value", like: Any = None, dtype: Any = None, *, device: Any = None) -> "_Value":
+    """A device changes nothing, since every value is in the kernel."""
+    wanted = dtype or (like.dtype if isinstance(like, _Value | torch.Tensor) else like)
+    if wanted is None or isinstance(wanted, torch.device) or str(wanted).startswith(("cpu", "cuda")):
+        return value
+    if wanted not in CASTS:
+        raise TypeError(f"score_mod casts to {wanted!r}, but may cast to {', '.join(map(str, CASTS))}")
+    return value.apply(CASTS[wanted], value)
+
+
+_COMPOUNDS: dict[str, Callable[..., "_Value"]] = {
+    "clamp": _clamp,
+    "clip": _clamp,
+    "clamp_min": lambda value, min: _clamp(value, min=min),
+    "clamp_max": lambda value, max: _clamp(value, max=max),
+    "min": lambda value, other: _clamp(value, max=other),
+    "max": lambda value, other: _clamp(value, min=other),
+    "relu": lambda value, inplace=False: _clamp(value, min=0),
+    "square": lambda value: value.apply("mul", value, value),
+    "rsqrt": lambda value: 1 / value.sqrt(),
+    "double": lambda value: value.float(),
+    "to": _to,
+    "type_as": _to,
+    "masked_fill": lambda self, mask, value: self.apply("where", mask, value, self),
+}
+
+
 class _Value:
     """Stands for a scalar while `score_mod` runs, and records what is done with it."""
+
+    device = None  # torch then leaves a tensor where it is
 
     def __init__(self, tree: Tree, tables: list[torch.Tensor]) -> None:
         self.tree, self.tables = tree, tables
@@ -136,7 +81,8 @@ class _Value:
         if isinstance(operand, _Value):
             return operand.tree
         if isinstance(operand, torch.Tensor):
-            return self.element(operand, ()).tree
+            is_number = operand.is_cpu and not operand.ndim and not operand.requires_grad  # as in torch.tensor(0.5)
+            return self.tree_of(operand.item()) if is_number else self.element(operand, ()).tree
         if isinstance(operand, bool):
             return "constant", operand, "bool"
         if isinstance(operand, Integral):
@@ -163,12 +109,17 @@ class _Value:
         if name == "__getitem__":
             indices = arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
             return next(index for index in indices if isinstance(index, cls)).element(arguments[0], indices)
-        value = next(argument for argument in arguments if isinstance(argument, cls))
+        value = next(each for each in (*arguments, *(keywords or {}).values()) if isinstance(each, cls))
         return value._call(name, function is getattr(torch.Tensor, name, None), *arguments, **keywords or {})
 
     def _call(self, name: str, is_method: bool, *operands: Any, **keywords: Any) -> "_Value":
-        if name not in _OPERATIONS:
-            raise TypeError(f"score_mod uses `{name}`, but may use operators and torch's {', '.join(_OPERATIONS)}")
+        if name in _COMPOUNDS:
+            return _COMPOUNDS[name](_Value(self.tree_of(operands[0]), self.tables), *operands[1:], **keywords)
+        if name == "astype":
+            raise _GivenToTileLang
+        if name not in OPERATIONS:
+            known = ", ".join(sorted(OPERATIONS | _COMPOUNDS))
+            raise TypeError(f"score_mod uses `{name}`, but may use operators and torch's {known}")
         if keywords:
             raise TypeError(f"score_mod passes {', '.join(keywords)} to torch.{name}; pass its operands by position")
         if name == "where" and len(operands) != 3:
@@ -191,8 +142,9 @@ class _Value:
     __float__ = __index__ = __bool__
 
     @property
-    def dtype(self) -> NoReturn:
-        raise _GivenToTileLang
+    def dtype(self) -> torch.dtype:
+        """The type that it has in the kernel."""
+        return getattr(torch, _dtype(self.tree, self.tables))
 
     def __tvm_ffi_object__(self) -> NoReturn:
         raise _GivenToTileLang
@@ -227,10 +179,14 @@ class ScoreMod:
     def adds_a_bias(self) -> bool:
         return _bias(self.tree) is not None
 
-    def declare(self, scale: Expr, keeps_units: bool) -> Callable[..., Expr]:
-        """Add the tensors to the kernel's parameters, and give the function on TIR expressions of an unscaled score.
+    @property
+    def uses_the_key(self) -> bool:
+        return _uses(self.tree, _KEY)
 
-        With `keeps_units`, which needs `adds_a_bias`, the result is unscaled too. That saves a multiply a score.
+    def declare(self, scale: Expr, keeps_units: bool) -> "Modifier":
+        """Add the tensors to the kernel's parameters.
+
+        With `keeps_units`, which needs `adds_a_bias`, the result is unscaled. That saves a multiply a score.
         """
         tables = []
         for number, (axes, dtype) in enumerate(self.table_types):
@@ -238,10 +194,7 @@ class ScoreMod:
             strides = [T.dynamic(f"table{number}_stride{axis}", "int64") for axis in range(axes)]
             tables.append(T.arg(f"table{number}", T.StridedTensor(shape, strides, dtype)))
 
-        bias = _bias(self.tree)
-        if keeps_units and bias is not None:
-            return lambda score, *indices: score + _Replay(tables, score, *indices).times(bias, 1 / scale)
-        return lambda score, *indices: _real(_Replay(tables, score * scale, *indices).value(self.tree))
+        return Modifier(self.tree, tables, scale, keeps_units)
 
 
 UNCHANGED = ScoreMod(_SCORE)
@@ -251,11 +204,46 @@ def _uses(tree: Tree, argument: Tree) -> bool:
     return tree == argument or any(isinstance(operand, tuple) and _uses(operand, argument) for operand in tree)
 
 
+def _row_elements(tree: Tree) -> list[Tree]:
+    """The tensors' elements that are the same for every score in a row."""
+    if tree[0] == "element" and not (_uses(tree, _KEY) or _uses(tree, _SCORE)):
+        return [tree]
+    return [each for operand in tree if isinstance(operand, tuple) for each in _row_elements(operand)]
+
+
 def _bias(tree: Tree) -> Tree | None:
     """What is added to the score, if the function does nothing else."""
     if tree[0] in ("add", "sub") and tree[1] == _SCORE and not _uses(tree[2], _SCORE):
         return tree[2] if tree[0] == "add" else ("neg", tree[2])
     return tree[1] if tree[0] == "add" and tree[2] == _SCORE and not _uses(tree[1], _SCORE) else None
+
+
+def _factors(tree: Tree) -> tuple[list[Tree], Tree]:
+    """A product's factors that are the same for every key, and what remains of it."""
+    operands = (_MINUS, tree[1]) if tree[0] == "neg" else tree[1:]
+    if tree[0] in ("neg", "mul"):
+        for same, other in operands, operands[::-1]:
+            if not _uses(same, _KEY):
+                factors, varying = _factors(other)
+                return [same, *factors], varying
+    return [], tree
+
+
+def _dtype(tree: Tree, tables: list[torch.Tensor]) -> str:
+    name, *operands = tree
+    if name == "argument":
+        return "float32" if tree == _SCORE else "int32"
+    if name == "constant":
+        return operands[1]
+    if name == "element":
+        return _widened(str(tables[operands[0]].dtype).removeprefix("torch."))
+    if name == "tanh":  # its expression depends on the chip
+        return "float32"
+    return str(OPERATIONS[name](*(T.Var("operand", _dtype(each, tables)) for each in operands)).dtype)
+
+
+def _widened(dtype: str) -> str:
+    return "float32" if "float" in dtype else dtype if dtype in ("int64", "bool") else "int32"
 
 
 def _formula(function: Callable[..., Any]) -> Formula:
@@ -264,8 +252,60 @@ def _formula(function: Callable[..., Any]) -> Formula:
     except (ValueError, IndexError) as error:
         raise TypeError(
             f"score_mod failed on symbolic values ({error.__cause__ or error}); a function that uses TileLang's "
-            "functions, or an argument's dtype, can use neither torch's nor tensors, so write it with torch's alone"
+            "functions can use neither torch's nor tensors, so write it with torch's alone"
         ) from None
+
+
+class Modifier:
+    """A `ScoreMod` inside a kernel. What a row reads from tensors is kept in registers, since a load stalls a step."""
+
+    def __init__(self, tree: Tree, tables: list[Any], scale: Expr, keeps_units: bool) -> None:
+        self.tree, self.tables, self.scale = tree, tables, scale
+        self.bias = _bias(tree) if keeps_units else None
+        self.kept: dict[Tree, Any] = {}
+
+    def start_rows(self, height: int, indices_of: Callable[[Expr], tuple[Expr, Expr, Expr]]) -> None:
+        """`indices_of(row)` is its batch, head and query."""
+        for element in dict.fromkeys(_row_elements(self.tree)):
+            dtype = _widened(str(self.tables[element[1]].dtype))
+            if dtype in ("float32", "int32"):
+                self.kept[element] = T.alloc_fragment((height,), dtype)
+                _fill(self.kept[element], partial(self._read, element, indices_of))
+
+    def _read(self, element: Tree, indices_of: Callable[[Expr], tuple[Expr, Expr, Expr]], row: Expr) -> Expr:
+        return _Replay(self.tables, {}, None, *indices_of(row), 0, 0).value(element)
+
+    def __call__(self, score: Expr, row: Expr, *indices: Expr) -> Expr:
+        """The modified score, from an unscaled one."""
+        known = self._known(row)
+        if self.bias is not None:
+            return score + _Replay(self.tables, known, score, *indices).times(self.bias, 1 / self.scale)
+        return real(_Replay(self.tables, known, score * self.scale, *indices).value(self.tree))
+
+    @property
+    def is_ramp(self) -> bool:
+        """Whether it adds a multiple of the distance from query to key, signed or not, as ALiBi does."""
+        if self.bias is None:
+            return False
+        varying = _factors(self.bias)[1]
+        return (varying[1] if varying[0] == "abs" else varying) in _DIRECTIONS
+
+    def gradient(self, row: Expr, batch: Expr, head: Expr, query: Expr, key: Expr) -> Expr:
+        """What a ramp adds to an unscaled score for each further key, on `key`'s side of the query."""
+        factors, varying = _factors(self.bias or ())
+        direction = T.Select(key > query, 1.0, -1.0) if varying[0] == "abs" else _DIRECTIONS[varying]
+        replay = _Replay(self.tables, self._known(row), None, batch, head, query, key, 0)
+        # A steeper ramp hides these keys just the same, and would overflow within a tile.
+        return T.max(T.min(replay.product(factors, 1 / self.scale), _STEEPEST), -_STEEPEST) * direction
+
+    def _known(self, row: Expr) -> dict[Tree, Expr]:
+        return {element: fragment[row] for element, fragment in self.kept.items()}
+
+
+@T.macro
+def _fill(fragment: Any, value_of: Callable[[Expr], Expr]) -> None:
+    for row in T.Parallel(fragment.shape[0]):
+        fragment[row] = value_of(row)
 
 
 @dataclass(frozen=True)
@@ -273,6 +313,7 @@ class _Replay:
     """The key is given as `key` + `key_offset`, the second being a constant in each of a thread's registers."""
 
     tables: list[Any]
+    known: dict[Tree, Expr]
     score: Expr
     batch: Expr
     head: Expr
@@ -287,6 +328,8 @@ class _Replay:
 
     def value(self, tree: Tree) -> Expr:
         name, *operands = tree
+        if tree in self.known:
+            return self.known[tree]
         if name == "argument":
             return self.arguments[operands[0]]
         if name == "constant":
@@ -298,29 +341,28 @@ class _Replay:
         values = [self.value(operand) for operand in operands]
         if name in ("add", "sub", "mul", "div") and any(value.dtype == "float32" for value in values):
             values = [self._distance(operand, value) for operand, value in zip(operands, values, strict=True)]
-        return _OPERATIONS[name](*values)
+        return OPERATIONS[name](*values)
 
     def times(self, tree: Tree, factor: Expr) -> Expr:
         """The tree's value times `factor`, which joins the part of a product that is the same for every key."""
-        if tree[0] == "neg":
-            return self.times(tree[1], -factor)
-        if tree[0] == "mul":
-            for same, other in tree[1:], tree[:0:-1]:
-                if not _uses(same, _KEY):
-                    # A mask may be 0 or 1 times the lowest float. Were the factor to overflow, 0 would give NaN.
-                    joined = factor * _real(self.value(same))
-                    return self.times(other, T.max(T.min(joined, _HUGE), -_HUGE))
-        return _real(self._distance(tree, self.value(tree))) * factor
+        factors, varying = _factors(tree)
+        return real(self._distance(varying, self.value(varying))) * self.product(factors, factor)
+
+    def product(self, factors: list[Tree], product: Expr) -> Expr:
+        for factor in factors:
+            # A mask may be 0 or 1 times the lowest float. Were the product to overflow, 0 would give NaN.
+            product = -product if factor is _MINUS else T.max(T.min(product * real(self.value(factor)), _HUGE), -_HUGE)
+        return product
 
     def _distance(self, tree: Tree, value: Expr) -> Expr:
         """`value`, but as a real if it is the distance between query and key. Few scores then need a conversion."""
         if tree == ("sub", _KEY, _QUERY):
-            return _real(self.key - self.query) + _real(self.key_offset)
+            return real(self.key - self.query) + real(self.key_offset)
         if tree == ("sub", _QUERY, _KEY):
-            return _real(self.query - self.key) - _real(self.key_offset)
+            return real(self.query - self.key) - real(self.key_offset)
         if tree[0] in ("abs", "neg") and value.dtype != "float32":
             inner = self._distance(tree[1], self.value(tree[1]))
-            return _OPERATIONS[tree[0]](inner)
+            return OPERATIONS[tree[0]](inner)
         return value
 
 
@@ -333,7 +375,4 @@ def _load(table: Any, indices: list[Expr]) -> Expr:
         index = index.astype("int32")
         clamped = T.max(T.min(T.Select(index < 0, index + extent, index), extent - 1), 0)
         inside.append(T.alloc_var(T.int32, clamped)[0])  # TileLang would spend seconds proving things about it
-    value = table[tuple(inside)]
-    return (
-        _real(value) if "float" in table.dtype else value if table.dtype in ("int64", "bool") else value.astype("int32")
-    )
+    return table[tuple(inside)].astype(_widened(str(table.dtype)))

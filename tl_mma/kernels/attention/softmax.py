@@ -10,6 +10,7 @@ from tl_mma import language as tl_mma
 LOG2_E = math.log2(math.e)
 BELOW_EVERY_SCORE = -3e38  # finite, so that a row with no key yet subtracts it from -inf and gets no NaN
 _FLOAT_EPSILON = 2.0**-23
+_UNDERFLOW_LOG2 = -127  # the hardware's exp2 gives zero below the least normal f32
 _HIGHEST_PEAK = {"float16": 2.0**26, "bfloat16": 2.0**29}  # above it, the peak's rounding underflows every weight
 
 
@@ -18,15 +19,17 @@ class Softmax:
 
     The peak rises only when a score passes it by more than `slack_log2`. Any slack gives the same result, and with
     some the output seldom needs rescaling. A row is summed in `strands` interleaved parts, which are joined only at the
-    end; with eight, each part of a register accumulator's row stays in one thread.
+    end; with eight, each part of a register accumulator's row stays in one thread. A `shift` for each strand counts
+    as added to its scores, at no cost for each score.
     """
 
-    def __init__(self, rows: int, strands: int = 8, slack_log2: float = 0) -> None:
+    def __init__(self, rows: int, strands: int = 8, slack_log2: float = 0, shift: Any = None) -> None:
         self.rows, self.strands, self.slack_log2 = rows, strands, slack_log2
         self.peak, self.tile_peak, self.decay, self.total, self.reciprocal = (
             T.alloc_fragment((rows,), T.float32) for _ in range(5)
         )
         self.strand_peak, self.strand_total = (T.alloc_fragment((rows, strands), T.float32) for _ in range(2))
+        self.shift = shift
 
     @tl_mma.method
     def restart(self) -> None:
@@ -36,20 +39,48 @@ class Softmax:
     @tl_mma.method
     def exponentiate(self, scores: Any, to_log2: Any) -> None:
         """Turn scores into weights, in place. The output so far must then go through `rescale`."""
-        by_strand = T.reshape(scores, (self.rows, scores.shape[1] // self.strands, self.strands))
-        T.reduce_max(by_strand, self.strand_peak, dim=1)
+        self.raise_peaks(scores, to_log2)
+        self.weigh(scores, to_log2)
+
+    @tl_mma.method
+    def raise_peaks(self, scores: Any, to_log2: Any) -> None:
+        T.reduce_max(self._by_strand(scores), self.strand_peak, dim=1)
+        if self.shift is not None:
+            for row, strand in T.Parallel(self.rows, self.strands):
+                self.strand_peak[row, strand] = self.strand_peak[row, strand] * to_log2 + self.shift[row, strand]
         T.reduce_max(self.strand_peak, self.tile_peak, dim=1)
         for row in T.Parallel(self.rows):
+            if self.shift is None:
+                self.tile_peak[row] *= to_log2
             # Rounded up: the exponent below is fused, and with huge scores the rounding alone would overflow a weight.
-            highest = T.max(self.tile_peak[row] * to_log2, BELOW_EVERY_SCORE)
+            highest = T.max(self.tile_peak[row], BELOW_EVERY_SCORE)
             bound = highest + T.abs(highest) * _FLOAT_EPSILON
             peak = T.Select(bound > self.peak[row] + self.slack_log2, bound, self.peak[row])
             self.decay[row] = T.exp2(self.peak[row] - peak)
             self.peak[row] = peak
+
+    @tl_mma.method
+    def has_weight(self) -> Any:
+        """After `raise_peaks`: false if every weight in this warp underflows to zero, so that `weigh` does nothing."""
+        nearest = T.alloc_var(T.float32, -T.infinity(T.float32))
+        for row in T.Parallel(self.rows):
+            # A row with no peak yet may be all NaN, which a maximum ignores and the output must show.
+            has_peak = self.peak[row] > BELOW_EVERY_SCORE / 2
+            nearest = T.max(nearest, T.Select(has_peak, self.tile_peak[row] - self.peak[row], 0.0))
+        return T.any_sync(nearest > _UNDERFLOW_LOG2) != 0
+
+    @tl_mma.method
+    def weigh(self, scores: Any, to_log2: Any) -> None:
         for row, column in T.Parallel(*scores.shape):
-            scores[row, column] = T.exp2(scores[row, column] * to_log2 - self.peak[row])
+            scores[row, column] = T.exp2(scores[row, column] * to_log2 - self._base(row, column))
         _scale_rows(self.strand_total, self.decay)
-        T.reduce_sum(by_strand, self.strand_total, dim=1, clear=False)
+        T.reduce_sum(self._by_strand(scores), self.strand_total, dim=1, clear=False)
+
+    def _base(self, row: Any, column: Any) -> Any:
+        return self.peak[row] if self.shift is None else self.peak[row] - self.shift[row, column % self.strands]
+
+    def _by_strand(self, scores: Any) -> Any:
+        return T.reshape(scores, (self.rows, scores.shape[1] // self.strands, self.strands))
 
     @tl_mma.method
     def rescale(self, output: Any) -> None:

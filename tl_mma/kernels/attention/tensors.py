@@ -5,6 +5,7 @@ from typing import Any
 import tilelang.language as T
 
 from tl_mma.kernels.attention.scores import Variant
+from tl_mma.schedules.attention_config import padded_head_size
 
 # exp2 and tanh become one instruction each, and TileLang adds no bounds checks to the kernels' own.
 PASS_CONFIGS = {"tl.enable_fast_math": True, "tl.disable_safe_memory_legalize": True}
@@ -20,12 +21,14 @@ def strided_parameter(name: str, shape: tuple[Any, ...], dtype: str) -> Any:
 class Tensors:
     """Adds Q, K, V, Out and, if the variant has them, Lse, Lengths and Pages to the kernel's parameters.
 
-    With `partial`, Out is f32, and Out and Lse hold one whole batch after another for each split of the keys.
+    With `partial`, Out is f32, Out and Lse are indexed by pieces of sequences, and Pieces gives each row's first
+    and last.
     """
 
     def __init__(self, variant: Variant, head_sizes: tuple[int, int] | None = None, partial: bool = False) -> None:
         self.batches, self.heads, self.queries, self.kv_heads = T.dynamic("batches, heads, queries, kv_heads")
         key_size, value_size = head_sizes or T.dynamic("key_size, value_size")
+        self.padded_size: Any = padded_head_size(max(head_sizes)) if head_sizes else None
         if variant.page_keys:
             pages_a_sequence = T.dynamic("pages_a_sequence")
             self.keys = pages_a_sequence * variant.page_keys
@@ -33,7 +36,7 @@ class Tensors:
         else:
             self.keys = T.dynamic("keys")
             key_rows = self.batches, self.kv_heads, self.keys
-        out_rows = T.dynamic("split_batches") if partial else self.batches, self.heads, self.queries
+        out_rows = T.dynamic("pieces") if partial else self.batches, self.heads, self.queries
 
         self.Q = strided_parameter("Q", (self.batches, self.heads, self.queries, key_size), variant.dtype)
         self.K = strided_parameter("K", (*key_rows, key_size), variant.dtype)
@@ -42,6 +45,8 @@ class Tensors:
         self.Lse: Any = None
         if variant.writes_lse or partial:
             self.Lse = T.arg("Lse", T.Tensor(out_rows, T.float32))
+        if partial:
+            self.Pieces = T.arg("Pieces", T.Tensor((self.batches, self.heads, self.queries, 2), T.int32))
         if variant.has_lengths:
             self.Lengths = T.arg("Lengths", T.Tensor((self.batches,), "int32"))
         if variant.page_keys:
