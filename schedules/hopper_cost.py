@@ -43,7 +43,7 @@ def _rows_of_tiles(rows: int, tile_rows: int, groups: int) -> tuple[float, float
 
 
 def _threads_us(config: "MatmulConfig", blocks_per_sm: int, rates: Rates) -> list[float]:
-    """The limits on a step that come from promoting sums or dequantising weights."""
+    """The limits on a step that come from promoting sums, dequantising weights or realigning rows."""
     (tile_m, tile_n), form = config.used_tile, config.operands
     blocks = tile_m / 64 / config.consumers_per_tile  # of 64 rows, in each warpgroup
     multiply_us = config.k_step * config.dtype.bits / 256 * tile_n / 2 / rates.cycles_per_us
@@ -53,6 +53,8 @@ def _threads_us(config: "MatmulConfig", blocks_per_sm: int, rates: Rates) -> lis
             factor * blocks * (rates.dequantise_us + multiply_us / 2),
             factor * blocks_per_sm * tile_m / 64 * rates.dequantise_issue_us,
         ]
+    if form.shifted:
+        return [blocks * (config.k_step / 64 * rates.realign_us + multiply_us)]
     if form.promotes and config.dtype.bits == 8:
         return [rates.promotion_us + blocks * (multiply_us + tile_n / 2 * rates.promotion_us_per_register)]
     return []
@@ -88,7 +90,8 @@ def estimate(
     cycles = max(tile_n / 2, operand_bytes / 128) + rates.lone_consumer_cycles * is_alone
     is_dispatched = bool(config.tile_width) and consumers == 1
     left_row, right_row = form.row_bytes(config.k_step, config.dtype.bits)[::order]
-    left_bytes, right_bytes = lefts * min(tile_m, rows) * left_row, rights * min(tile_n, columns) * right_row
+    left_bytes = lefts * min(tile_m, rows) * (left_row + rates.shifted_row_bytes * bool(form.shifted))
+    right_bytes = rights * min(tile_n, columns) * right_row
     step_limits = [
         blocks_per_sm * (instructions * cycles + rates.dispatch_cycles * is_dispatched) / rates.cycles_per_us,
         blocks_per_sm * (left_bytes + right_bytes) / rates.sm_bytes_per_us,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tl_mma.layouts import find_atoms
 from tl_mma.layouts.checks import require_multiple, require_one_of
-from tl_mma.schedules import hopper_plain, hopper_quantised
+from tl_mma.schedules import hopper_plain, hopper_quantised, hopper_shifted
 from tl_mma.schedules.chips import KIB
 from tl_mma.schedules.hopper_cost import estimate
 from tl_mma.schedules.matmul_problem import FORMS, Form, MatmulProblem
@@ -73,6 +73,8 @@ def _accumulator_registers(config: "MatmulConfig") -> int:
     registers = math.prod(config.block_tile_shape[:2]) // threads * form.results
     if form.int4_groups:  # packed words, and two parts of A
         return registers + (56 + 2 * form.int4_groups.words) * config.block_tile_shape[0] * 2 // threads
+    if form.shifted:  # a block of K as it was loaded, and as A
+        return registers + 34 * config.block_tile_shape[0] * 2 // threads
     return registers + registers * form.promotes // column_passes(config)
 
 
@@ -154,9 +156,8 @@ def candidate(problem: MatmulProblem, fields: dict[str, Any], half_sm: bool = Fa
 
 
 def candidates(problem: MatmulProblem, fixed: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    for tile, fields, half_sm in (hopper_quantised if hopper_quantised.covers(problem) else hopper_plain).shapes(
-        problem
-    ):
+    family = next((each for each in (hopper_quantised, hopper_shifted) if each.covers(problem)), hopper_plain)
+    for tile, fields, half_sm in family.shapes(problem):
         fields = {"block_tile_shape": (*tile, _ROW_BYTES * 8 // problem.dtype.bits)[:3]} | fields
         if fixed.keys() & {"block_tile_shape", "mma_shape", "num_pipeline_stages"}:  # they mean exactly that
             fields["tile_width"] = 0

@@ -7,7 +7,7 @@ from tl_mma.schedules.hopper_quantised import Shape
 from tl_mma.schedules.matmul_problem import FEW_ROWS, FORMS, MatmulProblem
 
 _SOME_ROWS = 2048
-_LONG_EPILOGUE = 8
+_LONG_EPILOGUE = 10
 _WORKSPACE_FRACTION = 2  # partial sums may take half of what the operands do
 
 # (tile, cluster, swap_ab, the most stages). Blocks that share tiles keep in step, and gain from every stage. Others

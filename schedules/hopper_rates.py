@@ -1,6 +1,6 @@
 """The constants of Hopper's cost model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tl_mma.schedules.matmul_problem import FEW_ROWS, FORMS, MatmulProblem
 
@@ -40,6 +40,8 @@ class Rates:
     dequantise_us: float = 0.3  # for 64 rows of a step
     dequantise_issue_us: float = 0.25  # of that, the part that no other warpgroup can overlap
     by_warps_factor: float = 0.835  # on both, where mma.sync multiplies
+    realign_us: float = 0.118  # for 64 rows and 64 of K
+    shifted_row_bytes: float = 76  # what a row that starts inside a line of L2 costs, beyond its own bytes
 
 
 FEW_ROWS_OR_QUANTISED = Rates()
@@ -84,9 +86,30 @@ INT4_WEIGHTS = Rates(
     load_latency_us=0.878,
     tile_us=0.0593,
 )
+SHIFTED = replace(
+    MANY_ROWS,
+    launch_us=0.891,
+    cold_start_us=1.28,
+    cluster_start_us=0.101,
+    cycles_per_us=2.01e03,
+    sm_bytes_per_us=1.13e05,
+    load_latency_us=1.34,
+    transposed_store_factor=3.45,
+    store_us_per_element=4.8e-05,
+    cluster_sum_us=0.662,
+    cluster_sum_us_per_byte=2.68e-05,
+    memory_bytes_per_us=3.09e06,
+    imbalance_exponent=0.065,
+    l2_slice_bytes_per_us=4.71e06,
+    drift_steps=1.17e04,
+    energy_us_per_flop=3.47e-10,
+    total_sharpness=3.49,
+)
 
 
 def rates_for(problem: MatmulProblem) -> Rates:
     if FORMS[problem.form].int4_groups:
         return INT4_WEIGHTS
+    if FORMS[problem.form].shifted:
+        return SHIFTED
     return MANY_ROWS if problem.dtype.bits > 8 and (problem.m > FEW_ROWS or problem.groups) else FEW_ROWS_OR_QUANTISED

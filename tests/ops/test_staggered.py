@@ -22,9 +22,9 @@ def launches(monkeypatch):
 @pytest.mark.parametrize(
     ("machine", "n", "k", "offset"),
     [
-        ("sm_90a", 131, 201, 0),
+        ("sm_80", 131, 201, 0),
         ("sm_90a", 136, 199, 3),
-        ("sm_90a", 130, 204, 8),
+        ("sm_90a", 130, 204, 2),
         ("sm_90a", 129, 200, 1),
         ("gfx942", 133, 130, 0),
     ],
@@ -41,7 +41,7 @@ def test_every_period_with_a_bias(machine, launches, n, k, offset):
 
 
 def test_an_infinity_stays_in_its_own_row_or_column(machine, launches):
-    a, b = machine.integers(6, 203), machine.integers(203, 141, column_major=True)
+    a, b = machine.integers(6, 203), machine.integers(142, 203)[1:].T
     a[2, -1] = b[-1, 40] = b[0, 77] = torch.inf
     expected = torch.ones(6, 141, dtype=torch.bool)
     expected[2] = expected[:, 40] = expected[:, 77] = False

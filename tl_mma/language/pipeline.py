@@ -13,6 +13,7 @@ from tvm.script.ir_builder import tirx as build
 
 from tl_mma.language.cluster import peer_rank
 from tl_mma.language.control import handshake, working_threads
+from tl_mma.language.shifted import ShiftedBuffer
 from tl_mma.language.slots import GatheredSlot, ScaleBuffer, Slot, SlotBuffer, TmemSlot
 from tl_mma.language.stage_pool import StagePool, unpacked
 from tl_mma.language.target import current_target
@@ -140,6 +141,7 @@ class Pipeline:
         self._lends_bytes, size_bytes = as_int(lends_bytes, "lends_bytes", 0), as_int(size_bytes, "size_bytes", 0)
         self._pool = StagePool(size_bytes) if size_bytes else None
         kinds: Any = {"shared": partial(SlotBuffer, pool=self._pool), "scales": ScaleBuffer, "gathered": GatheredSlot}
+        kinds["shifted"] = partial(ShiftedBuffer, pool=self._pool)
         held: dict[str, Any] = {
             name: kinds.get(slot.holds, TmemSlot)(name, slot, self.stages) for name, slot in slots.items()
         }

@@ -29,6 +29,7 @@ from tl_mma.lowering.tcgen05_ptx import pair_tma_load
 from tl_mma.schedules.tiling import as_extents
 
 _HEIGHTS = 8  # how finely a load of fewer columns is cut
+_CONTENTS = ("shared", "scales", "gathered", "shifted", "accumulator", "operand")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Slot:
     `page_dense` keeps each group of 8 rows together in shared memory.
 
     A slot that holds "gathered" values is a few 32-bit ones, which threads fetch from anywhere: see `Stage.gather`.
+    One that holds "shifted" rows takes them from a 16-bit matrix with any row stride, for a `ShiftedReader`.
     On sm_100a a slot may instead hold an "accumulator" or an "operand" in tensor memory. It does not start at zero.
     One that holds "scales" is the (rows, blocks along K) scale factors of a multiply. Its tensor has them in the order
     of `layouts.ScaleFactors.smem`, with the shape (rows / 128, blocks / 4, 512).
@@ -71,7 +73,7 @@ class TmemSlot:
 
     def __init__(self, name: str, slot: Slot, stages: int) -> None:
         if slot.holds not in ("accumulator", "operand"):
-            raise unknown("content for a slot", slot.holds, ("shared", "scales", "gathered", "accumulator", "operand"))
+            raise unknown("content for a slot", slot.holds, _CONTENTS)
         if not has_tensor_memory():
             raise ValueError(
                 f"`{name}` holds an {slot.holds}, but only sm_100a has tensor memory to pass one between threads; "

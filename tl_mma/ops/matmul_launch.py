@@ -13,7 +13,8 @@ from tl_mma.kernels.epilogue import Epilogue
 from tl_mma.kernels.hopper_matmul import hopper_matmul
 from tl_mma.kernels.matmul_parts import Matmul, MatmulSpec, split_config
 from tl_mma.kernels.multistage_matmul import mma_sync_matmul, multistage_matmul
-from tl_mma.ops import staggered
+from tl_mma.kernels.shifted import ShiftedRows
+from tl_mma.ops import shifted, staggered
 from tl_mma.ops.selection import choose_config
 from tl_mma.ops.strided import Named, merge_axes
 from tl_mma.schedules import Chip, MatmulConfig, MatmulProblem, PdlLevel
@@ -48,11 +49,15 @@ def launch(operands: list[Named], out: Named, inputs: list[Named], options: Opti
     """out = epilogue(a @ each other operand, inputs). All have the same batch axes, broadcast ones with stride 0."""
     tensors = _with_fewest_axes([out, *operands, *inputs])
     out, operands, inputs = tensors[0], tensors[1 : 1 + len(operands)], tensors[1 + len(operands) :]
+    may_reorder_k = len(operands) == 2 and not options.batch_invariant
     if len(out.axes) > _MAX_BATCH_AXES + 2:
         for index in range(out.tensor.shape[0]):
             out_part, *rest = (Named(each.tensor[index], each.axes[1:]) for each in tensors)
             launch(rest[: len(operands)], out_part, rest[len(operands) :], options, chip)
-    elif not options.batch_invariant and len(operands) == 2 and staggered.pays(*operands):
+    elif may_reorder_k and (form := _shifted_form(operands, out, inputs, options, chip)):
+        options = replace(options, config=_waiting(options.config), variation=Variation(form, (ShiftedRows,)))
+        launch_matrices(shifted.arranged(operands[0], operands[1], form, chip), out, inputs, options, chip, {})
+    elif may_reorder_k and staggered.pays(*operands):
         phases = Options(Epilogue(), _waiting(options.config), False)
         plain = partial(launch_matrices, inputs=[], options=phases, chip=chip, extras={})
         staggered.launch_staggered(operands[0], operands[1], out, inputs, options.epilogue, chip, plain)
@@ -71,13 +76,12 @@ def launch_matrices(
         _addressable(each.without_broadcast(keep=_MATRIX_AXES), only_k_major, chip) if "k" in each.axes else each
         for each in operands
     ]
-    whole_vectors = (axis for axis in "nm" if out.size(axis) * out.tensor.element_size() % 16 == 0)
-    aligned_out = next(filter(None, map(out.as_rows, whole_vectors)), None)
+    aligned_out = _in_whole_vectors(out)
     out = aligned_out or out
 
     splits = is_f32 and not chip.is_amd and not _tf32_is_allowed()
     problem = MatmulProblem(
-        *(out.size("m"), out.size("n"), operands[0].size("k")),
+        *(out.size("m"), out.size("n"), next(each.size("k") for each in operands if "k" in each.axes)),
         dtype=operands[0].tensor.dtype,
         target=chip,
         form=options.variation.form or "_".join(["gated"] * (len(operands) > 2) + ["split"] * splits) or "plain",
@@ -114,6 +118,17 @@ def launch_matrices(
     multiply(replace(spec, out=parts.type(), out_is_aligned=n % 4 == 0), parts)
     add = add_partitions(parts.type(), out.type(), input_types, options.epilogue, config.num_k_partitions, target=chip)
     add(*(each.tensor for each in (parts, out, *inputs)))
+
+
+def _shifted_form(operands: list[Named], out: Named, inputs: list[Named], options: Options, chip: Chip) -> str | None:
+    inputs = [each.without_broadcast() for each in inputs]
+    cost = _epilogue_cost(options.epilogue, inputs, _in_whole_vectors(out) is not None)
+    return shifted.choose_form(operands[0], operands[1], cost, options.config, chip)
+
+
+def _in_whole_vectors(out: Named) -> Named | None:
+    whole_vectors = (axis for axis in "nm" if out.size(axis) * out.tensor.element_size() % 16 == 0)
+    return next(filter(None, map(out.as_rows, whole_vectors)), None)
 
 
 def _waiting(config: MatmulConfig | None) -> MatmulConfig | None:

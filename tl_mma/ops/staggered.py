@@ -3,6 +3,8 @@
 Skip `first + j * step` elements of weight row j, for j below a short period, and the rest of that row is aligned; so is
 the rest of every period-th row after it. Each such phase is one product of a batch, against a copy of A that skips the
 same elements. A last kernel interleaves the phases, and adds the few products that they skipped.
+
+This serves the chips, and the unaligned bases, that `shifted` does not.
 """
 
 import math
