@@ -14,7 +14,7 @@ _MOST_KERNELS = 5  # for more than a few rows; up to 16 rows and up to 64 get on
 # An M that would lose more than this gets a further kernel. The model is surer of large products.
 _MOST_LOSS, _MOST_LARGE_LOSS, _LARGE_ROWS = 0.08, 0.03, 2048
 _WORTH_A_KERNEL = 0.002  # of the mean time
-_SAMPLE_ROWS = (80, 104, 136, 176, 224, 280, 352, 432, 536, 664, 816, 1000, 1400, 2100, 3100, 4900, 9000)
+_SAMPLE_ROWS = (88, 136, 200, 280, 400, 536, 720, 920, 1700, 3100, 9000)
 _UNSUITED_US = 1e30  # where a kernel is no candidate
 
 
