@@ -10,6 +10,8 @@ from tests.support import assert_assembles, assert_exact, product
 from tl_mma.kernels.hopper_matmul import hopper_matmul
 from tl_mma.kernels.matmul_parts import MatmulSpec, split_config
 from tl_mma.kernels.signature import TensorType
+from tl_mma.runtime.ahead import Collector
+from tl_mma.runtime.devices import intercepted_by
 from tl_mma.schedules import MatmulConfig, PdlLevel, as_chip
 
 BASE = MatmulConfig((128, 64, 32), cluster_shape=(2, 1, 1), band_rows=4)
@@ -103,3 +105,27 @@ def test_a_batch_invariant_row_does_not_depend_on_m(machine):
     for m in (1, 40, 130, 700)[: 4 if large else 2]:
         part = tl_mma.matmul(a[-m:], b, out_dtype="f32", batch_invariant=True, target=machine.target)
         assert torch.equal(part, whole[-m:])
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_the_widest_tile_has_registers_for_a_bias(activation):
+    a, bias = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((4096, 4096), 4096))
+    config = MatmulConfig((128, 192, 64), ping_pong=True, tile_width=176)
+    with intercepted_by(collector := Collector(as_chip("sm_90a"))):
+        tl_mma.matmul(a, a.T, bias=bias, activation=activation, config=config)
+    assert_assembles(collector.kernels[0], "HGMMA")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cluster", [(2, 1, 1), (1, 2, 1), (2, 2, 1), (2, 1, 2)], ids=str)
+def test_blocks_that_share_tiles_survive_many_launches(machine, cluster):
+    """A block that exits before a peer's last arrival faults only now and then."""
+    a, b = machine.integers(512, 512), machine.integers(4096, 512).T
+    config = MatmulConfig((128, 128, 64), cluster_shape=cluster, num_pipeline_stages=7, tile_width=128)
+    out, graph = tl_mma.matmul(a, b, config=config), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(200):
+            tl_mma.matmul(a, b, config=config, out=out)
+    for _ in range(100):
+        graph.replay()
+    assert_exact(out, product(a, b))

@@ -14,6 +14,7 @@ import tilelang.language as T
 from tilelang import tvm
 
 from tl_mma.language import fast_exp2, fast_reciprocal
+from tl_mma.language.fast_math import relu
 
 Value = Any  # an f32 expression
 
@@ -40,7 +41,7 @@ def _gelu_tanh(x: Value) -> Value:
 
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
-    "relu": lambda x: T.Select(x < 0.0, T.float32(0), x),
+    "relu": relu,
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "silu": lambda x: _times_sigmoid(x, x * -_LOG2_E),

@@ -1,4 +1,4 @@
-"""Functions on floats that take one special-function instruction. Each is within two units in the last place."""
+"""Functions on floats that take one instruction. Each is within two units in the last place."""
 
 import tilelang.language as T
 
@@ -7,6 +7,7 @@ from tl_mma.lowering.emitter import Expr, Instruction
 
 _EXP2 = Instruction("exp2", "ex2.approx.ftz.f32 %out, %0;", "f", "float32")
 _RECIPROCAL = Instruction("reciprocal", "rcp.approx.ftz.f32 %out, %0;", "f", "float32")
+_RELU = Instruction("relu", "max.NaN.f32 %out, %0, 0f00000000;", "f", "float32")
 
 
 def fast_exp2(x: Expr) -> Expr:
@@ -17,3 +18,8 @@ def fast_exp2(x: Expr) -> Expr:
 def fast_reciprocal(x: Expr) -> Expr:
     """1 / x. Subnormal arguments and results may be zero."""
     return 1.0 / x if current_target().is_amd else _RECIPROCAL(x)
+
+
+def relu(x: Expr) -> Expr:
+    """It keeps a NaN. On NVIDIA, a comparison and a choice would make a wide tile's sums spill."""
+    return T.Select(x < 0.0, T.float32(0), x) if current_target().is_amd else _RELU(x)

@@ -33,6 +33,7 @@ FORMS.add(
         base.value, apply(lambda x, y: np.int64(x) * np.int64(y), numpy_type("int64"), a.value, b.value)
     ),
 )
+FORMS.add("max.NaN.f32", "out f f", lambda e, q, _, a, b: apply(np.maximum, FLOAT32, a.value, b.value))
 # A cache policy is opaque, and only ever a hint.
 FORMS.add(r"createpolicy.fractional(.L2::evict_\w+)+.b64", "out( f)?", lambda *_: constant(0, numpy_type("uint64")))
 
