@@ -19,7 +19,7 @@ def covers(problem: MatmulProblem) -> bool:
 
 def may_end_in_halves(config: "MatmulConfig") -> bool:
     """Whether tiles of two passes are cut in two, in a last round that would leave half of the SMs without work."""
-    plain = not (config.swap_ab or config.ping_pong) and config.cluster_shape[1] == config.num_k_partitions == 1
+    plain = not (config.swap_ab or config.ping_pong) and config.cluster_shape[1] == config.k_splits == 1
     rules: Any = config.rules
     return plain and config.instruction == "wgmma" and rules.column_passes(config) == 2
 
@@ -79,7 +79,5 @@ def _eight_bit(problem: MatmulProblem) -> Iterator[Shape]:
     if problem.m > 64:
         fields = {"stream_b": problem.m <= 1024}
         yield from (((128, width), fields, False) for width in (256, 192, 128, 64))
-        if problem.form == "scaled_promoted":  # block scales would change in the middle of a pass
-            yield (128, 224), fields, False
         yield (128, 64), _split(2, **fields), False
         yield (128, 32), _split(2, prefetch_steps=4, blocks_per_sm=2, **fields), True

@@ -35,7 +35,7 @@ class _Scaled(Matmul):
         if self._half_width:
             x = self.config.cluster_shape[0]
             halves = T.ceildiv(self.counts[0], x) * T.ceildiv(self.sizes["n"], self._half_width)
-            blocks = T.min(T.max(1, halves), tl_mma.current_target().resident_clusters(x * z) * blocks_per_sm) * x
+            blocks = T.min(T.max(1, halves), tl_mma.current_target().resident_clusters(x) * blocks_per_sm) * x
         return blocks, y, z
 
     def tiles(self, team: int = 0, teams: int = 1) -> Iterator[Place]:
