@@ -70,7 +70,7 @@ MANY_ROWS = Rates(
     step_sharpness=7.69,
     total_sharpness=4.6,
 )
-INT4_WEIGHTS = Rates(
+INT4_WEIGHTS = Rates(  # fitted apart, to shapes of the int4 benchmark
     launch_us=1.33,
     cold_start_us=0.253,
     cluster_start_us=0.0565,
