@@ -43,7 +43,7 @@ def shapes(problem: MatmulProblem) -> Iterator[Shape]:
         yield from _some_rows(problem)
     if problem.m > FEW_ROWS:
         yield from _many_tiles(problem)
-    for parts in (8, 32):  # few tiles and a long K
+    for parts in (8, 32) if FORMS[problem.form].results == 1 else ():  # few tiles and a long K
         workspace_bytes = 4 * parts * problem.m * problem.n
         if workspace_bytes <= (problem.m + problem.n) * problem.k * problem.dtype.bits // 8 // _WORKSPACE_FRACTION:
             yield (64, 64), {"num_k_partitions": parts}, True

@@ -1,6 +1,7 @@
 """Every compile-time choice of a matmul kernel."""
 
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from functools import lru_cache
@@ -19,6 +20,7 @@ from tl_mma.schedules.tiling import WARP_LEVEL_FAMILIES, as_extents
 
 _SHAPES = ("block_tile_shape", "cluster_shape")
 _COUNTS = ("num_pipeline_stages", "num_k_partitions", "num_consumer", "k_group_size", "band_rows", "blocks_per_sm")
+_OTHER_TILES = [(rows, columns) for rows in (64, 128, 192) for columns in range(8, 257, 8)]
 
 
 class PdlLevel(IntEnum):
@@ -112,7 +114,12 @@ class MatmulConfig:
             raise unknown("option", name, [*_names(cls), *_names(MatmulProblem)])
         options |= {name: as_extents(options[name], "MNK", name) for name in options.keys() & _SHAPES}
         options |= {name: as_int(options[name], name) for name in options.keys() & _COUNTS}
-        ranked = sorted(((us, config) for config, us in _predicted(problem, options).items()), key=itemgetter(0))
+        try:
+            times_us = _predicted(problem, options)
+        except ValueError:
+            if not (options and (times_us := _predicted_with_other_tiles(problem, options))):
+                raise
+        ranked = sorted(((us, config) for config, us in times_us.items()), key=itemgetter(0))
         if problem.is_plain and not options:
             default = default_index(problem, [(us, config.kernel) for us, config in ranked], _times_by_kernel)
             ranked.insert(0, ranked.pop(default))
@@ -194,6 +201,17 @@ def _predicted(problem: MatmulProblem, fixed: dict[str, Any]) -> dict[MatmulConf
             times_us[config] = rules.predict_us(config, problem)
     if not times_us:
         raise refusal
+    return times_us
+
+
+def _predicted_with_other_tiles(problem: MatmulProblem, fixed: dict[str, Any]) -> dict[MatmulConfig, float]:
+    """For fixed fields that suit none of the usual tiles and clusters."""
+    times_us: dict[MatmulConfig, float] = {}
+    tile_k = next(iter(_predicted(problem, {}))).block_tile_shape[2]
+    tiles = [(*tile, tile_k) for tile in _OTHER_TILES]
+    for tile in [fixed["block_tile_shape"]] if "block_tile_shape" in fixed else tiles:
+        with suppress(ValueError):
+            times_us |= _predicted(problem, {"block_tile_shape": tile, "cluster_shape": (1, 1, 1)} | fixed)
     return times_us
 
 

@@ -4,6 +4,7 @@ from dataclasses import FrozenInstanceError
 import pytest
 import torch
 
+from tl_mma.layouts import as_dtype
 from tl_mma.schedules import MatmulConfig, PdlLevel
 
 
@@ -50,13 +51,26 @@ def test_an_illegal_config_cannot_be_made(fields, message):
         MatmulConfig(**fields)
 
 
+@pytest.mark.parametrize("m", [1, 300, 4096])
 @pytest.mark.parametrize(
     "fields",
-    [{"swap_ab": True}, {"k_group_size": 2}, {"cluster_shape": (1, 2, 1)}, {"block_tile_shape": (192, 40, 32)}],
+    [
+        {"swap_ab": True},
+        {"k_group_size": 2},
+        {"cluster_shape": (1, 2, 1)},
+        {"block_tile_shape": (192, 40, 32)},
+        {"k_group_size": 8},
+        {"k_group_size": 4, "form": "split", "dtype": as_dtype("f32")},
+        {"mma_shape": (64, 176, 16)},
+        {"num_pipeline_stages": 12, "form": "gated"},
+        {"block_tile_shape": (128, 96, 32), "num_pipeline_stages": 8, "form": "gated"},
+        {"num_consumer": 3},
+        {"tile_width": 200},
+    ],
     ids=str,
 )
-def test_for_problem_honours_overrides(fields):
-    config = MatmulConfig.for_problem(300, 4096, 4096, **fields)
+def test_for_problem_honours_overrides(m, fields):
+    config = MatmulConfig.for_problem(m, 4096, 4096, **fields)
     assert {name: getattr(config, name) for name in fields} == fields
 
 
