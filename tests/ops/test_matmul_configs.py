@@ -129,3 +129,12 @@ def test_blocks_that_share_tiles_survive_many_launches(machine, cluster):
     for _ in range(100):
         graph.replay()
     assert_exact(out, product(a, b))
+
+
+@pytest.mark.parametrize("out_dtype", ["bf16", "f32"])
+def test_a_stage_that_lanes_stored_through_is_loaded_again(machine, out_dtype):
+    """The last rows of A are not loaded, so wgmma reads what an earlier tile's store left there."""
+    a, b = machine.integers(72, 128), machine.integers(128, 151, column_major=True)
+    config = MatmulConfig((64, 128, 64), num_consumer=1, num_pipeline_stages=2, tile_width=72)
+    chip = machine.target if machine.device == "cuda" else replace(as_chip(machine.target), num_sms=1)
+    assert_exact(tl_mma.matmul(a, b, out_dtype=out_dtype, config=config, target=chip), product(a, b))

@@ -148,6 +148,8 @@ def _store_through_shared(trace: Trace, fragment: Any, tiling: MmaTiling, corner
             shifted_store.store_rows(fragment, tiling, corner, base, warp_bytes)
         else:
             _store_by_warp(fragment, tiling, corner, base, in_flight, write)
+        if trace.lent and write is _write_by_lanes:  # TMA and wgmma use the stage next
+            ptx.FENCE_ASYNC.emit()
     if not trace.role:  # a block may not end while TMA reads its shared memory
         ptx.wait_stores(0).emit()
 
