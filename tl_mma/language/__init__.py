@@ -4,6 +4,7 @@ from tl_mma.language.accumulator import Accumulator, Operand, alloc_accumulator,
 from tl_mma.language.bulk_mma_ws import bulk_mma_ws
 from tl_mma.language.cluster import cluster_position
 from tl_mma.language.cluster_sum import ClusterSum
+from tl_mma.language.copy_async import copy_async
 from tl_mma.language.copy_ring import CopyRing
 from tl_mma.language.derived import as_f32, lay_out_like
 from tl_mma.language.fast_math import fast_exp2, fast_reciprocal
@@ -40,6 +41,7 @@ __all__ = [
     "as_f32",
     "bulk_mma_ws",
     "cluster_position",
+    "copy_async",
     "current_target",
     "fast_exp2",
     "fast_reciprocal",
