@@ -7,7 +7,7 @@ from tl_mma.schedules.hopper_quantised import Shape
 from tl_mma.schedules.matmul_problem import FEW_ROWS, FORMS, MatmulProblem
 
 _SOME_ROWS = 2048
-_LONG_EPILOGUE = 10
+_LONG_EPILOGUE, _MATRIX_INPUT = 10, 6  # in the units of epilogue_cost
 _WORKSPACE_FRACTION = 2  # partial sums may take half of what the operands do
 
 # (tile, cluster, swap_ab, the most stages). Blocks that share tiles keep in step, and gain from every stage. Others
@@ -80,11 +80,11 @@ def _many_tiles(problem: MatmulProblem) -> Iterator[Shape]:
     yield (128, 256 // results), pair | {"stream_b": False}, False  # one width compiles in half the time
     yield _narrowed((128, 256 // results), stream_b=False, **pair)
     # A narrow tile draws more power, and pays only where the epilogue is much of the work.
-    widths: tuple[int, ...] = (192,)
-    if results == 2:
-        widths = (96,)
-    elif problem.epilogue_cost >= _LONG_EPILOGUE:  # it needs the registers that a wider tile would take
-        widths = (128,) * (problem.k <= 2048)
+    widths: tuple[int, ...] = (192 // results,)
+    if results == 1 and problem.epilogue_cost >= _LONG_EPILOGUE and problem.k <= 2048:
+        widths = (128,)  # a wider tile leaves it so few registers that a short K cannot hide it
+    elif results == 1 and problem.epilogue_cost >= _LONG_EPILOGUE + _MATRIX_INPUT:
+        widths = ()
     for width in widths:
         yield from (_narrowed((128, width), ping_pong=True, stream_b=False, **each) for each in (pair, {}))
     if problem.m > _SOME_ROWS:  # for a narrow N, or a form whose stages are large

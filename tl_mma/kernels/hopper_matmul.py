@@ -12,6 +12,9 @@ from tl_mma.runtime import jit
 from tl_mma.schedules import PdlLevel
 from tl_mma.schedules.hopper_matmul import REGISTER_BUDGETS, column_passes, fits_twice, packed_ring
 
+# A launch takes this many steps, so that the next kernel prefetches just as memory would fall idle.
+_LEAD_STEPS = 6
+
 
 @T.macro
 def _wait_once_placed(tile: Place) -> None:
@@ -34,6 +37,7 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
     packing: Any = packed_ring(config)
     lends = bool(packing)
     waits = pdl in (PdlLevel.OVERLAP_AT_END, PdlLevel.OVERLAP_AT_BEGINNING)
+    leads = pdl == PdlLevel.OVERLAP_AT_END and config.prefetch_steps > 0
 
     @T.prim_func
     def matmul() -> None:
@@ -76,6 +80,9 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                                     if step == 0:  # outside the loop, ptxas would put the set-up after the wait
                                         T.pdl_sync()
                                 problem.load(stage, tile, step)
+                                if leads:  # noqa: SIM102
+                                    if step == T.max(0, problem.steps(tile) - _LEAD_STEPS):
+                                        T.pdl_trigger()
                         if lends:
                             with ring.produce():
                                 pass
