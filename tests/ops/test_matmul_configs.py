@@ -138,3 +138,11 @@ def test_a_stage_that_lanes_stored_through_is_loaded_again(machine, out_dtype):
     config = MatmulConfig((64, 128, 64), num_consumer=1, num_pipeline_stages=2, tile_width=72)
     chip = machine.target if machine.device == "cuda" else replace(as_chip(machine.target), num_sms=1)
     assert_exact(tl_mma.matmul(a, b, out_dtype=out_dtype, config=config, target=chip), product(a, b))
+
+
+def test_an_epilogue_on_swapped_tiles_compiles_quietly(capfd):
+    a, bias = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((256, 256), 256))
+    with intercepted_by(collector := Collector(as_chip("sm_90a"))):
+        tl_mma.matmul(a, a.T, bias=bias, activation="relu", config=MatmulConfig((128, 64, 64), swap_ab=True))
+    assert "max.NaN" in collector.kernels[0].source
+    assert "Warning" not in capfd.readouterr().err

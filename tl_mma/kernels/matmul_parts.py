@@ -189,7 +189,9 @@ class Matmul:
 @T.macro
 def _apply_epilogue(matmul: Matmul, tile: Place, sums: tuple[Any, ...]) -> None:
     for i, j in T.Parallel(*sums[0].shape, coalesced_width=1):
-        sums[0][i, j] = matmul.spec.epilogue([each[i, j] for each in sums], _inputs_at(matmul, tile, i, j))
+        value = T.alloc_var(T.float32)  # TileLang would try to vectorise a single statement, fail, and warn
+        value = matmul.spec.epilogue([each[i, j] for each in sums], _inputs_at(matmul, tile, i, j))
+        sums[0][i, j] = value
 
 
 def _inputs_at(matmul: Matmul, tile: Place, *offsets: Any) -> list[Any]:
