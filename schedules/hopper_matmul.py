@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from tl_mma.layouts import find_atoms
+from tl_mma.layouts import DType, find_atoms
 from tl_mma.layouts.checks import require_multiple, require_one_of
 from tl_mma.schedules import hopper_plain, hopper_quantised, hopper_shifted
 from tl_mma.schedules.chips import KIB
@@ -46,9 +46,9 @@ def check(config: "MatmulConfig") -> None:
         for axis, extent in zip("mnk", config.mma_shape, strict=True):
             require_one_of(extent, {getattr(atom, axis) for atom in atoms}, f"{axis.upper()} of mma_shape")
         require_multiple(tile_n, config.mma_shape[1], "N of block_tile_shape", "N of mma_shape")
-    require_one_of(config.blocks_per_sm, (1, 2) if fits_twice(config) else (1,), "blocks_per_sm at this tile and depth")
     if config.tile_width:
         _check_tile_width(config)
+    require_one_of(config.blocks_per_sm, (1, 2) if fits_twice(config) else (1,), "blocks_per_sm at this tile and depth")
     if (registers := _accumulator_registers(config)) > (free := _MAX_ACCUMULATOR_REGISTERS[config.num_consumer]):
         raise ValueError(
             f"a {tile_m}x{tile_n} tile takes {registers} accumulator registers in each thread, but at most "
@@ -57,15 +57,24 @@ def check(config: "MatmulConfig") -> None:
 
 
 def _check_tile_width(config: "MatmulConfig") -> None:
+    columns = config.block_tile_shape[1]
+    instruction_n = (config.mma_shape or config.block_tile_shape)[1]
+    is_one_instruction = instruction_n == columns <= 256 and columns % _instruction_step(config.dtype) == 0
+    for need, is_met in (
+        ("a tile that one instruction spans", is_one_instruction),
+        ("a tile with 8 columns for each block that loads a part of it", bool(config.tile_widths)),
+        ("a tile small enough to be promoted in one pass", column_passes(config) == 1),
+        ("columns that share no block scale, as with swap_ab", config.swap_ab or not config.operands.block_scaled),
+    ):
+        if not is_met:
+            raise ValueError(f"tile_width is {config.tile_width}, but needs {need}; leave it at 0")
     require_one_of(config.tile_width, config.tile_widths, "tile_width")
     require_one_of(config.num_pipeline_stages, range(1, _MAX_PACKED_STAGES + 1), "num_pipeline_stages with tile_width")
-    columns = config.block_tile_shape[1]
-    is_one_instruction = columns <= 256 and (config.mma_shape or config.block_tile_shape)[1] == columns
-    if not is_one_instruction or column_passes(config) > 1 or (config.operands.block_scaled and not config.swap_ab):
-        raise ValueError(
-            f"tile_width is {config.tile_width}, but needs a tile that one instruction spans, and columns that share "
-            "no block scale; leave it at 0"
-        )
+
+
+def _instruction_step(dtype: DType) -> int:
+    """From one of wgmma's Ns to the next."""
+    return 16 if dtype.name in ("s8", "u8") else 8
 
 
 def _accumulator_registers(config: "MatmulConfig") -> int:
@@ -177,9 +186,9 @@ def candidates(problem: MatmulProblem, fixed: dict[str, Any]) -> Iterator[dict[s
             yield fields
 
 
-def tile_widths(columns: int, cluster_shape: tuple[int, ...], partitioned_multicast: bool) -> range:
+def tile_widths(columns: int, dtype: DType, cluster_shape: tuple[int, ...], partitioned_multicast: bool) -> range:
     """More than half of a tile's columns. Each block's part of a shared tile is whole groups of 8 stored rows."""
-    step = 8 * cluster_shape[0] if partitioned_multicast else 8
+    step = math.lcm(_instruction_step(dtype), 8 * cluster_shape[0] if partitioned_multicast else 8)
     return range(columns // 2 // step * step + step, columns + 1, step)
 
 
@@ -189,7 +198,7 @@ def _fitting_widths(problem: MatmulProblem, fields: dict[str, Any]) -> list[int]
     rows, columns = (problem.m, problem.n)[:: -1 if fields["swap_ab"] else 1]
     rows_of_tiles = problem.batch * fields.get("num_k_partitions", 1) * -(-rows // (tile_m * cluster[0]))
     resident = problem.chip.resident_clusters(math.prod(cluster))
-    widths = tile_widths(tile_n, cluster, fields.get("partitioned_multicast", True))
+    widths = tile_widths(tile_n, problem.dtype, cluster, fields.get("partitioned_multicast", True))
     narrowest = {-(rows_of_tiles * (-columns // (width * cluster[1])) // resident): width for width in reversed(widths)}
     by_work = sorted(narrowest, key=lambda rounds: rounds * (narrowest[rounds] + _TILE_COST_COLUMNS))
     return [narrowest[rounds] for rounds in by_work[:2]]

@@ -153,7 +153,7 @@ class MatmulConfig:
     @property
     def tile_widths(self) -> range:
         """What `tile_width` may be."""
-        return tile_widths(self.block_tile_shape[1], self.cluster_shape, self.partitioned_multicast)
+        return tile_widths(self.block_tile_shape[1], self.dtype, self.cluster_shape, self.partitioned_multicast)
 
     @property
     def kernel(self) -> "MatmulConfig":

@@ -4,7 +4,7 @@ from dataclasses import FrozenInstanceError
 import pytest
 import torch
 
-from tl_mma.layouts import as_dtype
+from tl_mma.layouts import as_dtype, find_atoms
 from tl_mma.schedules import MatmulConfig, PdlLevel
 
 
@@ -37,6 +37,10 @@ def test_shared_memory_is_the_ring_the_staging_area_and_the_barriers():
         ({"ping_pong": True, "num_consumer": 1}, "num_consumer is 1.*2"),
         ({"tile_width": 128}, "tile_width is 128.*nearest legal value is 136"),
         ({"tile_width": 136, "mma_shape": (64, 128, 16)}, "one instruction spans"),
+        ({"tile_width": 136, "dtype": "s8"}, "tile_width is 136.*nearest legal value is 144"),
+        ({"tile_width": 48, "block_tile_shape": (128, 72, 128), "dtype": "s8"}, "one instruction spans"),
+        ({"tile_width": 8, "block_tile_shape": (128, 8, 64), "cluster_shape": (2, 1, 1)}, "8 columns for each block"),
+        ({"tile_width": 208, "dtype": "e4m3", "form": "scaled_promoted"}, "promoted in one pass"),
         ({"tile_width": 136, "instruction": "mma.sync"}, "mma.sync uses whole tiles"),
         ({"block_tile_shape": (192, 256, 64), "num_consumer": 3}, "128 accumulator registers.*112"),
         ({"swap_ab": "no"}, "True or False"),
@@ -105,3 +109,11 @@ def test_a_server_whose_m_changes_needs_a_handful_of_kernels(weight):
     ranked = [MatmulConfig.rank(m, *weight) for m in range(1, 2048, 9)]
     assert len({each[0][1].kernel for each in ranked}) <= 9
     assert all(each[0][0] <= 1.08 * min(time_us for time_us, _ in each) for each in ranked)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32", "e4m3", "s8"])
+def test_every_width_has_its_own_instruction(dtype):
+    """A wider one would read into the next stage of a packed ring."""
+    instructions = {atom.n for atom in find_atoms("sm_90a", as_dtype(dtype), family="wgmma")}
+    for columns in range(16, 257, 16):
+        assert {*MatmulConfig((128, columns, 32), dtype=dtype).tile_widths} <= instructions
