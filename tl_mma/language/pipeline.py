@@ -20,6 +20,7 @@ from tl_mma.language.target import current_target
 from tl_mma.language.tensor_memory import current_crew, has_tensor_memory, multiplying_crew, require_pairs
 from tl_mma.language.tensors import as_region
 from tl_mma.language.trace import (
+    LentStage,
     active_threads,
     assign,
     at_scope_exit,
@@ -257,7 +258,7 @@ class Pipeline:
                 "of lends_bytes for each warp; give both"
             )
         stage = self.acquire()
-        self._trace.lent = self._pool.address(stage.index), self._lends_bytes
+        self._trace.lent = LentStage(self._pool.address(stage.index), self._lends_bytes)
         yield
         self._trace.lent = None
         ptx.wait_stores(0).emit()

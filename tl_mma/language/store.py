@@ -16,7 +16,7 @@ from tl_mma.language.lane_store import store_from_lanes
 from tl_mma.language.target import current_target
 from tl_mma.language.tensors import Corner, as_region, is_column_major, matrix_extents
 from tl_mma.language.trace import Trace, active_threads, alignment, current_trace, lane_index, warp_index
-from tl_mma.language.turns import sync_warpgroup
+from tl_mma.language.turns import can_sync_warpgroups, sync_warpgroup
 from tl_mma.layouts import SmemTile
 from tl_mma.lowering import ptx
 from tl_mma.lowering.buffers import pointer, shared_address
@@ -125,10 +125,11 @@ def _store_through_shared(trace: Trace, fragment: Any, tiling: MmaTiling, corner
     threads, warp_bytes = active_threads(trace), staging_bytes_per_warp(tiling.wave_shape)
     columns_are_short = is_column_major(corner.tensor) and corner.dtype.bits == 16
     has_squares = tiling.atom.threads == 128 and tiling.wave_shape[1] % 64 == 0
-    together = columns_are_short and has_squares and not trace.warps_apart
+    together = columns_are_short and has_squares and not trace.warps_apart and can_sync_warpgroups()
     if trace.lent:
-        first_byte, lent_bytes = trace.lent
-        warp_bytes = min(warp_bytes, lent_bytes // (len(threads) // 32 * SLICE_BYTES) * SLICE_BYTES)
+        first_byte = trace.lent.address
+        warp_bytes = min(warp_bytes, trace.lent.size_bytes // (len(threads) // 32 * SLICE_BYTES) * SLICE_BYTES)
+        trace.lent.share_out(warp_bytes, together)
     else:
         if (key := (threads, warp_bytes, together)) not in trace.staging:
             staging = T.alloc_shared((len(threads) // 32 * warp_bytes,), "uint8")

@@ -42,6 +42,24 @@ class Role:
 
 
 @dataclass
+class LentStage:
+    """Shared memory that stores may stage in."""
+
+    address: Expr
+    size_bytes: int
+    shares: tuple[int, bool] | None = None
+
+    def share_out(self, warp_bytes: int, by_warpgroup: bool) -> None:
+        """A warp waits only for its own earlier stores, so each must give it the same part."""
+        if self.shares not in (None, (warp_bytes, by_warpgroup)):
+            raise ValueError(
+                "stores in one lend() differ in tile size, type or storage order, so one could overwrite what the "
+                "other has staged; give each its own lend()"
+            )
+        self.shares = warp_bytes, by_warpgroup
+
+
+@dataclass
 class Trace:
     launch: Any
     role: Role | None = None
@@ -52,7 +70,7 @@ class Trace:
     unfinished_operands: list[Any] = field(default_factory=list)  # shared buffers of multiplies not waited for
     watchers: list[MultiplyWatcher] = field(default_factory=list)
     staging: dict[Any, Any] = field(default_factory=dict)
-    lent: tuple[Expr, int] | None = None  # the address and bytes of shared memory that stores may stage in
+    lent: LentStage | None = None
     warps_apart: bool = False  # here only some warps of a warpgroup may be running
     tmem_tiles: list[Any] = field(default_factory=list)  # a view of each
     tmem_uses: list[Any] = field(default_factory=list)  # multiplies and moves

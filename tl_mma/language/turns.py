@@ -61,6 +61,11 @@ class Turns:
         build.evaluate(T.named_barrier_arrive(self._next, 2 * _WARPGROUP))
 
 
+def can_sync_warpgroups() -> bool:
+    """Whether the block is small enough for each warpgroup to have a barrier beside that of its turn."""
+    return bool(T.get_thread_extent() <= _MOST_WARPGROUPS * _WARPGROUP)
+
+
 def sync_warpgroup() -> None:
     """A barrier among the four warps of this thread's warpgroup."""
     build.evaluate(T.sync_threads(_barrier(_MOST_WARPGROUPS + warp_index() // 4), _WARPGROUP))
