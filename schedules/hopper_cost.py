@@ -60,6 +60,11 @@ def _threads_us(config: "MatmulConfig", blocks_per_sm: int, rates: Rates) -> lis
     return []
 
 
+def _straddling_bytes(problem: MatmulProblem, rates: Rates) -> list[float]:
+    """What a step's row of A, and of B, costs beyond its own bytes."""
+    return [rates.shifted_row_bytes * problem.misalignment * is_k_major for is_k_major in problem.k_major]
+
+
 def estimate(
     config: "MatmulConfig", problem: MatmulProblem, fits_twice: bool, stages: int, rates: Rates | None = None
 ) -> Estimate:
@@ -90,8 +95,11 @@ def estimate(
     cycles = max(tile_n / 2, operand_bytes / 128) + rates.lone_consumer_cycles * is_alone
     is_dispatched = bool(config.tile_width) and consumers == 1
     left_row, right_row = form.row_bytes(config.k_step, config.dtype.bits)[::order]
-    left_bytes = lefts * min(tile_m, rows) * (left_row + rates.shifted_row_bytes * bool(form.shifted))
-    right_bytes = rights * min(tile_n, columns) * right_row
+    left_extra, right_extra = (
+        (rates.shifted_row_bytes, 0) if form.shifted else _straddling_bytes(problem, rates)[::order]
+    )
+    left_bytes = lefts * min(tile_m, rows) * (left_row + left_extra)
+    right_bytes = rights * min(tile_n, columns) * (right_row + right_extra)
     step_limits = [
         blocks_per_sm * (instructions * cycles + rates.dispatch_cycles * is_dispatched) / rates.cycles_per_us,
         blocks_per_sm * (left_bytes + right_bytes) / rates.sm_bytes_per_us,

@@ -86,21 +86,29 @@ INT4_WEIGHTS = Rates(  # fitted apart, to shapes of the int4 benchmark
     load_latency_us=0.878,
     tile_us=0.0593,
 )
+MISALIGNED = replace(  # L2 no longer merges the requests of neighbouring SMs
+    MANY_ROWS,
+    shifted_row_bytes=105,
+    sm_bytes_per_us=3.93e05,
+    l2_bytes_per_us=1.13e07,
+    l2_slice_bytes_per_us=2.46e07,
+    transposed_store_factor=3.77,
+)
 SHIFTED = replace(
     MANY_ROWS,
     launch_us=0.891,
     cold_start_us=1.28,
     cluster_start_us=0.101,
-    cycles_per_us=2.01e03,
-    sm_bytes_per_us=1.13e05,
-    load_latency_us=1.34,
+    cycles_per_us=2.27e03,
+    sm_bytes_per_us=1.18e05,
+    load_latency_us=1.31,
     transposed_store_factor=3.45,
-    store_us_per_element=4.8e-05,
+    store_us_per_element=4.02e-05,
     cluster_sum_us=0.662,
     cluster_sum_us_per_byte=2.68e-05,
     memory_bytes_per_us=3.09e06,
     imbalance_exponent=0.065,
-    l2_slice_bytes_per_us=4.71e06,
+    l2_slice_bytes_per_us=4.89e06,
     drift_steps=1.17e04,
     energy_us_per_flop=3.47e-10,
     total_sharpness=3.49,
@@ -112,4 +120,6 @@ def rates_for(problem: MatmulProblem) -> Rates:
         return INT4_WEIGHTS
     if FORMS[problem.form].shifted:
         return SHIFTED
+    if problem.misalignment and problem.m > FEW_ROWS:
+        return MISALIGNED
     return MANY_ROWS if problem.dtype.bits > 8 and (problem.m > FEW_ROWS or problem.groups) else FEW_ROWS_OR_QUANTISED

@@ -1,5 +1,6 @@
 """What a matmul config is chosen for."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from tl_mma.schedules.matmul_config import MatmulConfig
 
 FEW_ROWS = 64  # up to here, a product is bound by reading B
+_LINE_BYTES = 128
 SCALE_BLOCK = 128  # the K, and the N, that one block scale covers
 
 
@@ -142,6 +144,14 @@ class MatmulProblem:
     def is_plain(self) -> bool:
         """Whether it is neither quantised nor grouped."""
         return self.dtype.bits >= 16 and not (self.groups or FORMS[self.form].int4_groups)
+
+    @property
+    def misalignment(self) -> float:
+        """From 0, if rows of K elements start on lines of L2, to 1, if only on 16 bytes. Any others are repacked."""
+        start_bytes = math.gcd(self.k * self.dtype.bits // 8, _LINE_BYTES)
+        if start_bytes < VECTOR_BYTES or not (self.is_plain and any(self.k_major)):
+            return 0
+        return (_LINE_BYTES / start_bytes - 1) / (_LINE_BYTES / VECTOR_BYTES - 1)
 
     def check(self, config: "MatmulConfig") -> None:
         """Refuse a config that is legal, but not for this problem."""

@@ -127,3 +127,8 @@ def test_output_rows_that_start_and_end_anywhere(machine, config):
         tl_mma.matmul(a, b, out=out, config=config, target=machine.target)
         assert_exact(out, product(a, b))
         assert out._base.isnan().sum() == out._base.numel() - out.numel()
+
+
+def test_rows_that_start_inside_a_line_are_shared_by_a_cluster():
+    """On an H100, this product takes 90 us on blocks that load for themselves, and 55 to 64 us on pairs."""
+    assert MatmulConfig.for_problem(5328, 2281, 1240, epilogue_cost=8).cluster_shape == (2, 1, 1)
