@@ -9,6 +9,7 @@ import resource
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -74,11 +75,12 @@ def stock_gemm(A, B, dtype):
 
 def first_calls(with_stock):
     """The seconds that each kernel's first call takes in this process."""
-    seconds = {"tl_mma": [], "stock": []}
+    seconds = defaultdict(list)
     for dtype in DTYPES:
         a = torch.ones(4096, 4096, dtype=dtype, device="cuda")
         calls = {"stock": (stock_gemm, a, a, str(dtype).removeprefix("torch."))} if with_stock else {}
-        for name, (function, *arguments) in (calls | {"tl_mma": (tl_mma.matmul, a, a)}).items():
+        calls |= {"tl_mma": (tl_mma.matmul, a, a), "tl_mma, 600 rows": (tl_mma.matmul, a[:600], a.T)}
+        for name, (function, *arguments) in calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
             function(*arguments)
@@ -116,8 +118,9 @@ def main():
             later_process.submit(int)  # it starts up meanwhile
             for name, seconds in first_calls(with_stock=True).items():
                 print(f"cold {name}: {', '.join(f'{each:.2f}' for each in seconds)} s", flush=True)
-            cached = later_process.submit(first_calls, with_stock=False).result()["tl_mma"]
-        print(f"cached tl_mma: {', '.join(f'{each * 1e3:.1f}' for each in cached)} ms", flush=True)
+            cached = later_process.submit(first_calls, with_stock=False).result()
+        for name, seconds in cached.items():
+            print(f"cached {name}: {', '.join(f'{each * 1e3:.1f}' for each in seconds)} ms", flush=True)
         warm_calls()
         leaks()
 
