@@ -119,9 +119,10 @@ def packed_ring(config: "MatmulConfig") -> dict[str, int]:
 
 
 def _stage_bytes(config: "MatmulConfig", width: int) -> int:
-    return config.operands.stage_bytes(
-        (config.block_tile_shape[0], width, config.k_step), config.swap_ab, config.dtype.bits
-    )
+    """In a packed ring, where every tile starts on a swizzle period. Tiles of 64 rows end on one too."""
+    form, bits = config.operands, config.dtype.bits
+    padding_bytes = len(form.left if config.swap_ab else form.right) * (-width * config.k_step * bits // 8 % KIB)
+    return form.stage_bytes((config.block_tile_shape[0], width, config.k_step), config.swap_ab, bits) + padding_bytes
 
 
 @lru_cache(maxsize=4096)

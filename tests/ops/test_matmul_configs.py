@@ -39,6 +39,7 @@ CHANGES = [
     {"blocks_per_sm": 2},
     {"block_tile_shape": (192, 64, 64), "num_consumer": 3},
     {"tile_width": 48},
+    {"tile_width": 32, "block_tile_shape": (256, 40, 32), "num_pipeline_stages": 2},
     {"tile_width": 72, "block_tile_shape": (128, 128, 64), "cluster_shape": (1, 1, 2)},
     {"tile_width": 104, "block_tile_shape": (256, 192, 32), "cluster_shape": (1, 2, 1), "swap_ab": True},
 ]
