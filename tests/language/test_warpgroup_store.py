@@ -60,3 +60,30 @@ def test_stores_in_one_lent_stage_must_share_it_out_alike(machine):
     assert_exact(d, product(a, a).T)
     with pytest.raises(ValueError, match=r"its own lend\(\)"):
         stored_twice(a, c, d, False, target=machine.target)
+
+
+@tl_mma.jit
+def both_ways(A, C, D, transposed_first):
+    """The ring leaves room for only one staging area."""
+    A: T.Tensor((128, 128), T.bfloat16)
+    C: T.Tensor((2, 128, 128), T.bfloat16)
+    D: T.Tensor((2, 128, 128), T.bfloat16)
+    with T.Kernel(1, threads=288):
+        ring = tl_mma.Pipeline(6, a=tl_mma.Slot((128, 128), A))
+        with tl_mma.role("multiply", 256):
+            acc = tl_mma.alloc_accumulator((128, 128))
+            with ring.consume() as stage:
+                tl_mma.mma(stage.a, stage.a, acc, clear_accum=True)
+            for copy in T.serial(2):
+                tl_mma.store(acc.read(), (tl_mma.transposed(C) if transposed_first else D)[copy, 0, 0])
+                tl_mma.store(acc.read(), (D if transposed_first else tl_mma.transposed(C))[copy, 0, 0])
+        with tl_mma.role("load", 1), ring.produce() as stage:
+            stage.load(A[0, 0], stage.a)
+
+
+@pytest.mark.parametrize("transposed_first", [False, True])
+def test_stores_in_both_orders_share_a_staging_area(machine, transposed_first):
+    a, c, d = machine.integers(128, 128), machine.integers(2, 128, 128), machine.integers(2, 128, 128)
+    both_ways(a, c, d, transposed_first, target=machine.target)
+    assert_exact(c, product(a, a).T.expand_as(c))
+    assert_exact(d, product(a, a).expand_as(d))

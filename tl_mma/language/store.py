@@ -131,12 +131,8 @@ def _store_through_shared(trace: Trace, fragment: Any, tiling: MmaTiling, corner
         warp_bytes = min(warp_bytes, trace.lent.size_bytes // (len(threads) // 32 * SLICE_BYTES) * SLICE_BYTES)
         trace.lent.share_out(warp_bytes, together)
     else:
-        if (key := (threads, warp_bytes, together)) not in trace.staging:
-            staging = T.alloc_shared((len(threads) // 32 * warp_bytes,), "uint8")
-            trace.staging[key] = IRBuilder.name(f"staging_{len(trace.staging)}", staging)
-            if trace.role:
-                trace.role.at_exit.append(ptx.wait_stores(0).emit)
-        first_byte = shared_address(trace.staging[key])
+        together = together and (threads, warp_bytes, False) not in trace.staging
+        first_byte = _staging_area(trace, threads, warp_bytes, together)
     warp, in_flight = warp_index() - threads.start // 32, warp_bytes // SLICE_BYTES
     corner = corner.moved(*tiling.wave_origin(warp * 32 // tiling.atom.threads))
     if together:
@@ -153,6 +149,21 @@ def _store_through_shared(trace: Trace, fragment: Any, tiling: MmaTiling, corner
             ptx.FENCE_ASYNC.emit()
     if not trace.role:  # a block may not end while TMA reads its shared memory
         ptx.wait_stores(0).emit()
+
+
+def _staging_area(trace: Trace, threads: range, warp_bytes: int, together: bool) -> Expr:
+    """Its address. Stores share one where they can, since a kernel's ring usually takes the rest of shared memory."""
+    key = threads, warp_bytes, together
+    if not together and not trace.warps_apart and (threads, warp_bytes, True) in trace.staging:
+        key = threads, warp_bytes, True
+        ptx.wait_stores(0).emit()  # other warps may have staged in this one's part
+        sync_warpgroup()
+    if key not in trace.staging:
+        staging = T.alloc_shared((len(threads) // 32 * warp_bytes,), "uint8")
+        trace.staging[key] = IRBuilder.name(f"staging_{len(trace.staging)}", staging)
+        if trace.role:
+            trace.role.at_exit.append(ptx.wait_stores(0).emit)
+    return shared_address(trace.staging[key])
 
 
 def _store_by_warp(
