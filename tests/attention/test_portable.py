@@ -1,5 +1,7 @@
 """The kernel that runs on every target, and KV caches."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -96,11 +98,17 @@ def test_memory_grows_linearly(machine):
     assert extra_bytes(1 << 13) == extra_bytes(1 << 16) == 1
 
 
-@on(*(target for target in CHIPS if target != "sm_90a"))
-def test_every_target(machine):
+@pytest.mark.parametrize(
+    ("machine", "shares"),
+    [(target, None) for target in CHIPS if target != "sm_90a"] + [("sm_80", 2), ("gfx942", 2)],
+    indirect=["machine"],
+)
+def test_every_target(machine, shares):
     q, k, v = inputs(machine, 2, 2, 40, 160, 128, kv_heads=1, gain=40)
     lengths = torch.tensor([160, 33], device=machine.device)
-    check(machine, q, k, v, kv_lengths=lengths, window=(70, 0), given=paged(machine, k, v, lengths, 16))
+    config = replace(choose_attention_config(CHIPS[machine.target], 2, 1, 2, 40, 160, 128, True), shares=shares)
+    given = paged(machine, k, v, lengths, 16)
+    check(machine, q, k, v, kv_lengths=lengths, window=(70, 0), given=given, config=config)
 
 
 @pytest.mark.parametrize(
