@@ -8,7 +8,6 @@ import tilelang.language as T
 from tl_mma import language as tl_mma
 from tl_mma.kernels.attention.shares import Piece
 from tl_mma.kernels.attention.tensors import VECTOR_ELEMENTS, Tensors
-from tl_mma.language.copy_async import copy_async
 from tl_mma.schedules.attention_config import AttentionConfig
 
 Expr = Any
@@ -45,7 +44,7 @@ class Gather:
             column = (chunk * self.LANES + T.get_thread_binding() % self.LANES) * VECTOR_ELEMENTS
             is_read = T.And(exists, column < source.shape[-1])
             if self.is_asynchronous:
-                copy_async(source[(*place, column)], tile[(*row, column)], is_read, evict=evict)
+                tl_mma.copy_async(source[(*place, column)], tile[(*row, column)], is_read, evict=evict)
             else:
                 for i in T.vectorized(VECTOR_ELEMENTS):
                     tile[(*row, column + i)] = T.if_then_else(
