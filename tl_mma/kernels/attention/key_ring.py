@@ -112,7 +112,7 @@ class KeyRing:
                 row = self.stage[0], gather.row(number)
                 gather.copy_row(tensors.K, place, self.keys, row, key < piece.length[0], evict)
                 gather.copy_row(tensors.V, place, self.values, row, key < piece.length[0], evict)
-            piece.first_key[0] += self.config.tile_keys
+            piece.first_key[0] += piece.stride
             piece.steps[0] -= 1
             if piece.steps[0] == 0:
                 piece.move_on()

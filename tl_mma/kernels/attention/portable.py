@@ -119,7 +119,7 @@ class Block:
             stage = ring.advance(step == 0)
             self.multiplies.score(self.q, ring.keys[stage, :, :], self.scores)
             fresh = self.scores.read()
-            adjust(fresh, scoring, mask, rows, piece.first_key[0] + step * config.tile_keys)
+            adjust(fresh, scoring, mask, rows, piece.first_key[0] + step * piece.stride)
             softmax.exponentiate(fresh, scoring.to_log2)
             so_far = self.output.read()
             softmax.rescale(so_far)
@@ -187,6 +187,6 @@ def portable_attention(
                 share = Share(tile.extent, tensors.batches, job, jobs, config.tile_keys)
                 Block(tile, partial(PieceOfShare, share)).take_share(job)
             else:
-                Block(tile, partial(Piece, tile.extent, job)).take_sequence()
+                Block(tile, partial(Piece, tile.extent, job, config.tile_keys)).take_sequence()
 
     return attention

@@ -35,10 +35,13 @@ def _sum_over_lanes(value: Expr) -> tuple[Expr, Expr]:
 
 
 class Piece:
-    """Variables for `steps` tiles of a sequence of `length` keys, from `first_key` on. Here it is the whole."""
+    """Variables for `steps` tiles of a sequence of `length` keys, `stride` apart from `first_key` on.
 
-    def __init__(self, extent_of: Extent, batch: Expr) -> None:
-        self.extent_of = extent_of
+    Here it is the whole sequence.
+    """
+
+    def __init__(self, extent_of: Extent, batch: Expr, stride: Expr) -> None:
+        self.extent_of, self.stride = extent_of, stride
         self.batch = T.alloc_var(T.int32, batch)
         self.length, self.first_key, self.steps = (T.alloc_var(T.int32, 0) for _ in range(3))
 
@@ -57,6 +60,8 @@ class Share:
         self.extent_of, self.batches, self.tile_keys = extent_of, batches, tile_keys
         self.quota, self.batch, self.place = (T.alloc_var(T.int32, 0) for _ in range(3))
         self.start, self.stop = number * self.quota[0], (number + 1) * self.quota[0]
+        # Blocks that go in step, a fixed distance apart, can meet in the same memory banks. So half go backwards.
+        self.stride = T.Select(number & 1 == 0, tile_keys, -tile_keys)
         self._find(count)
 
     @tl_mma.method
@@ -86,7 +91,7 @@ class PieceOfShare(Piece):
     """Each piece of a share in turn, and then one with no steps. Its sequence lies from `opening` to `closing`."""
 
     def __init__(self, share: Share) -> None:
-        super().__init__(share.extent_of, share.batch[0] - 1)
+        super().__init__(share.extent_of, share.batch[0] - 1, share.stride)
         self.share = share
         self.opening, self.closing = T.alloc_var(T.int32, 0), T.alloc_var(T.int32, share.place[0])
 
@@ -100,9 +105,9 @@ class PieceOfShare(Piece):
         self.length[0], first_key, steps = self.extent_of(T.min(self.batch[0], share.batches - 1))
         self.opening[0] = self.closing[0]
         self.closing[0] = self.opening[0] + steps
-        start = T.max(self.opening[0], share.start)
-        self.first_key[0] = first_key + (start - self.opening[0]) * share.tile_keys
-        self.steps[0] = T.Select(self.batch[0] < share.batches, T.min(self.closing[0], share.stop) - start, 0)
+        start, stop = T.max(self.opening[0], share.start), T.min(self.closing[0], share.stop)
+        self.first_key[0] = first_key + (T.Select(self.stride > 0, start, stop - 1) - self.opening[0]) * share.tile_keys
+        self.steps[0] = T.Select(self.batch[0] < share.batches, stop - start, 0)
 
     def numbers(self, end: Expr) -> Expr:
         """The number of its sequence's first piece if `end` is 0, and otherwise of the last."""
