@@ -52,7 +52,9 @@ def shapes(problem: MatmulProblem) -> Iterator[Shape]:
 def _few_rows(problem: MatmulProblem) -> Iterator[Shape]:
     """Memory-bound: M becomes the instruction's N, and blocks split K until all SMs are reading."""
     width, tiles_per_sm = 16 if problem.m <= 16 else 64, problem.batch * problem.n / 64 / problem.chip.num_sms
-    whole = tiles_per_sm > 0.7 or problem.k <= 512 or problem.batch_invariant
+    # Or each SM takes one strip of B, as wide as that needs.
+    in_strips = 0.56 < tiles_per_sm <= 2 and problem.batch == 1 and not FORMS[problem.form].promotes
+    whole = (tiles_per_sm > 0.7 or problem.k <= 512 or problem.batch_invariant) and not in_strips
     for blocks, suits in (1, whole), (2, True), (3, width == 64), (4, tiles_per_sm < 0.17):
         # The next kernel starts up beside this one, and fetches its first weights while this one drains.
         fields = {"swap_ab": True, "prefetch_steps": 5, "blocks_per_sm": 2, "cluster_shape": (1, 1, blocks)}
@@ -60,7 +62,7 @@ def _few_rows(problem: MatmulProblem) -> Iterator[Shape]:
             yield (64, width), fields | {"pdl_level": 2 if (width, blocks) == (16, 4) else 1}, True
     if width == 64 and tiles_per_sm <= 0.5:
         yield (64, 64), {"swap_ab": True, "cluster_shape": (1, 1, 2)}, False
-    if 0.56 < tiles_per_sm <= 2 and problem.batch == 1:  # or each SM takes one strip of B, as wide as that needs
+    if in_strips:
         yield _narrowed((64, 64), prefetch_steps=6) if tiles_per_sm <= 1 else _narrowed((64, 128), prefetch_steps=4)
 
 

@@ -1,12 +1,13 @@
 """Hopper's matmul: persistent and warp-specialised, with sizes and strides as run-time values."""
 
+import math
 from contextlib import nullcontext
 from typing import Any
 
 import tilelang.language as T
 
 from tl_mma import language as tl_mma
-from tl_mma.kernels.matmul_parts import MatmulSpec
+from tl_mma.kernels.matmul_parts import Matmul, MatmulSpec
 from tl_mma.kernels.signature import Place
 from tl_mma.runtime import jit
 from tl_mma.schedules import PdlLevel
@@ -14,6 +15,12 @@ from tl_mma.schedules.hopper_matmul import REGISTER_BUDGETS, column_passes, fits
 
 # A launch takes this many steps, so that the next kernel prefetches just as memory would fall idle.
 _LEAD_STEPS = 6
+
+
+def _lead_step(problem: Matmul, tile: Place) -> Any:
+    """When to let the next kernel launch. Beside more blocks than SMs, its own would be placed unevenly."""
+    blocks = math.prod(problem.counts, start=problem.config.cluster_shape[2])
+    return T.Select(blocks <= tl_mma.current_target().num_sms, T.max(0, problem.steps(tile) - _LEAD_STEPS), -1)
 
 
 @T.macro
@@ -81,7 +88,7 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                                         T.pdl_sync()
                                 problem.load(stage, tile, step)
                                 if leads:  # noqa: SIM102
-                                    if step == T.max(0, problem.steps(tile) - _LEAD_STEPS):
+                                    if step == _lead_step(problem, tile):
                                         T.pdl_trigger()
                         if lends:
                             with ring.produce():
