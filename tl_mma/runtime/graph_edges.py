@@ -14,9 +14,10 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from tl_mma.runtime.captured_graph import CapturedGraph, Node
+from tl_mma.runtime.captured_graph import CapturedGraph, Node, has_edge_data
 
 _MAX_RESULT_BYTES = 1 << 20  # a larger product fills the GPU by itself
+_MAX_SIBLINGS = 8  # so do this many, and each new one is compared with them all
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ _latest: ContextVar[_Siblings | None] = ContextVar("latest", default=None)
 
 def with_better_edges(launch: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`launch` must read only its arguments, and write only the tensor that it allocates and returns."""
+    if not has_edge_data():
+        return launch
     is_capturing = torch._C._cuda_isCurrentStreamCapturing
     return lambda *tensors: _captured(launch, tensors) if is_capturing() else launch(*tensors)
 
@@ -58,10 +61,13 @@ def _placed(graph: CapturedGraph, new: _Siblings, latest: _Siblings | None) -> _
     """Give one new kernel its edges. Returns it with its siblings."""
     (node,) = new.nodes
     if latest and (latest.capture, latest.nodes) == (new.capture, new.parents):  # nothing has come between
-        if not new.can_run_beside(latest):
+        may_join = len(latest.nodes) < _MAX_SIBLINGS and new.can_run_beside(latest)
+        if not may_join or not graph.set_parents(node, latest.parents):
             return new
-        graph.set_parents(node, latest.parents)
-        graph.set_last(latest.nodes | new.nodes)
+        graph.add_last(latest.nodes)
+        if graph.last != latest.nodes | new.nodes:  # another thread's kernel now waits for them only through this one
+            graph.set_parents(node, latest.parents | new.parents)
+            return new
         return replace(latest, nodes=graph.last, read=latest.read + new.read, written=latest.written + new.written)
     # A kernel that starts early itself is taken to let others do so too.
     if not any(edge for parent in new.parents for edge in graph.parents(parent).values()):
