@@ -265,6 +265,42 @@ def test_torch_func(machine):
         torch.func.grad(lambda b: ours(a, b, epilogue=lambda x: 2 * x).sum())(b)
 
 
+@pytest.mark.parametrize("where", ["under vmap", "under grad", "under jvp", "epilogue input", "captured", "compiled"])
+def test_no_tangent_is_dropped(machine, where):
+    a, b = machine.integers(16, 64), machine.integers(64, 64)
+    ours = partial(tl_mma.matmul, b=b, target=machine.target)
+    heads = a[None, None]
+    function = {
+        "under vmap": torch.vmap(ours),
+        "under grad": lambda x: torch.func.grad(lambda y: (ours(x + 0) * y).sum())(a),
+        "under jvp": lambda x: torch.func.jvp(lambda y: ours(x + 0) * y, (a,), (a,))[1],
+        "epilogue input": lambda x: ours(a, epilogue=lambda y, z: y + z, epilogue_inputs=[x]),
+        "captured": lambda x: tl_mma.attention(
+            heads, heads, heads, score_mod=lambda score, _, h, q, k: score + x[q, k], target=machine.target
+        ),
+    }.get(where, ours)
+
+    def tangent():
+        return torch.func.jvp(function, (a,), (a,))[1]
+
+    with pytest.raises(ValueError, match="no forward-mode"):
+        (torch.compile(tangent, backend="aot_eager") if where == "compiled" else tangent)()
+
+
+def test_compiled_code_refuses_a_dual_tensor(machine):
+    a = machine.integers(64, 64)
+    square = torch.compile(lambda x: tl_mma.matmul(x, x, target=machine.target), backend="aot_eager")
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="no forward-mode"):
+        square(forward_ad.make_dual(a, a))
+
+
+def test_a_tangent_may_pass_beside_an_op(machine):
+    a, b = machine.integers(16, 64), machine.integers(64, 32)
+    scale, options = torch.ones(32, device=machine.device), {"config": SMALL, "target": machine.target}
+    _, tangent = torch.func.jvp(lambda x: x * tl_mma.matmul(a, b, **options), (scale,), (scale,))
+    assert_exact(tangent, product(a, b).bfloat16())
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
 def test_jit_trace_records_the_op_even_after_a_warm_call(machine):
     a, b, other = machine.integers(16, 64), machine.integers(64, 32), machine.integers(16, 64)

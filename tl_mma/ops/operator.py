@@ -6,6 +6,7 @@ import linecache
 import marshal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
@@ -126,10 +127,10 @@ class Operator:
 
         @wraps(self.function)
         def call(*arguments: Any, **keywords: Any) -> Any:
-            if is_dynamo_compiling():
-                return self._dispatched(self.cast(self.named(arguments, keywords)))
             if forward_ad._current_level >= 0:
                 self._refuse_tangents([*arguments, *keywords.values()])
+            if is_dynamo_compiling():
+                return self._dispatched(self.cast(self.named(arguments, keywords)))
             if shortcuts and not keywords and not interceptor.get():
                 try:
                     matches, requires_grad, replay = shortcuts[len(arguments), arguments[0].shape, arguments[-1].shape]
@@ -228,9 +229,13 @@ class Operator:
         self._shortcuts.clear()
 
     def _refuse_tangents(self, values: list[Any]) -> None:
-        """PyTorch would drop them without a word."""
-        if any(isinstance(each, Tensor) and forward_ad.unpack_dual(each).tangent is not None for each in values):
-            raise transforms.no_forward_mode(self.name)
+        if is_dynamo_compiling():  # it would trace only the check's forward pass
+            return torch.compiler.disable(self._refuse_tangents)(values)
+        tensors: list[Tensor] = []
+        for value in values:
+            with suppress(Opaque):
+                flatten(value, tensors)
+        transforms.RefuseTangents.apply(self.name, *tensors)
 
     def apart(self, arguments: tuple[Any, ...], keywords: Arguments) -> tuple[Callable[..., Any], list[Tensor]]:
         """A call as a function of a list of its tensors, with no plan or autocast, and that list."""

@@ -49,13 +49,25 @@ class _WithGradient(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         return *ctx.operator.backward(ctx, *grads)[:-2], None, None
 
+
+class RefuseTangents(torch.autograd.Function):
+    """`apply(name, *tensors)` raises if any transform in force gives one a tangent, which an op would drop."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(name: str, *tensors: Tensor) -> Tensor:
+        return torch.empty(0, device="cpu")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.op_name = inputs[0]
+
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        raise no_forward_mode(ctx.operator.name)
-
-
-def no_forward_mode(name: str) -> ValueError:
-    return ValueError(f"an input has a tangent, but {name} has no forward-mode derivative; use backward() or jacrev")
+        raise ValueError(
+            f"an input has a tangent, but {ctx.op_name} has no forward-mode derivative; use backward() or jacrev"
+        )
 
 
 def call(operator: Any, inputs: tuple[Any, ...]) -> Any:
