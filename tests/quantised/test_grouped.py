@@ -61,6 +61,17 @@ def test_f16_weights_stored_along_n_and_an_odd_n(machine):
 
 
 @pytest.mark.parametrize(
+    ("machine", "k"),
+    [("sm_90a", 40), ("sm_90a", 1), ("sm_80", 40), ("sm_100a", 40), ("gfx942", 40)],
+    indirect=["machine"],
+)
+def test_groups_start_at_any_row_of_an_a_stored_along_its_rows(machine, k):
+    a, b, ends = machine.integers(24, k, column_major=True), machine.integers(3, k, 16), [3, 13, 24]
+    offs = torch.tensor(ends, dtype=torch.int32, device=machine.device)
+    assert_exact(tl_mma.grouped_matmul(a, b, offs, target=few_sms(machine)), grouped_product(a, b, ends))
+
+
+@pytest.mark.parametrize(
     ("machine", "scaling"),
     [("sm_90a", "tensor"), ("sm_90a", "block"), ("sm_89", "row"), ("sm_100a", "block"), ("gfx942", "row")],
     indirect=["machine"],

@@ -72,8 +72,11 @@ def launch_matrices(
     inputs = [each.without_broadcast() for each in inputs]
     is_f32, only_k_major = operands[0].tensor.dtype == torch.float32, operands[0].tensor.element_size() != 2
     memories = [each.tensor.untyped_storage() for each in operands]
+    is_grouped = "ends" in extras  # a group starts at any row of A, but a load starts on 16 bytes
     operands = [
-        _addressable(each.without_broadcast(keep=_MATRIX_AXES), only_k_major, chip) if "k" in each.axes else each
+        _addressable(each.without_broadcast(keep=_MATRIX_AXES), only_k_major or (is_grouped and "m" in each.axes), chip)
+        if "k" in each.axes
+        else each
         for each in operands
     ]
     aligned_out = _in_whole_vectors(out)
@@ -89,7 +92,7 @@ def launch_matrices(
         k_major=(operands[0].stride("k") == 1, operands[1].stride("k") == 1),
         epilogue_cost=_epilogue_cost(options.epilogue, inputs, aligned_out is not None),
         batch_invariant=options.batch_invariant,
-        groups=extras["ends"].size("group") if "ends" in extras else 0,
+        groups=extras["ends"].size("group") if is_grouped else 0,
     )
     is_copied = splits or any(each.tensor.untyped_storage() not in memories for each in operands)
     config = choose_config(problem, _waiting(options.config) if is_copied else options.config)
