@@ -23,3 +23,9 @@ def peer_rank(axes: Sequence[int], peer: Expr) -> Expr:
         peer = peer // extent if axis in axes else peer
         rank += place * math.prod(cluster[:axis])
     return rank
+
+
+def multicast_mask(axes: Sequence[int], ctas: int = 1) -> list[Expr]:
+    """The operand that names those blocks, or with `ctas=2` the pairs that they lead. A block alone needs none."""
+    peers = math.prod(T.get_cluster_dims()[axis] for axis in axes)
+    return [sum((2**ctas - 1) << peer_rank(axes, peer) for peer in range(peers))] * (peers * ctas > 1)

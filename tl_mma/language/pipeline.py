@@ -11,7 +11,7 @@ from tilelang import tvm
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as build
 
-from tl_mma.language.cluster import peer_rank
+from tl_mma.language.cluster import multicast_mask, peer_rank
 from tl_mma.language.control import handshake, working_threads
 from tl_mma.language.shifted import ShiftedBuffer
 from tl_mma.language.slots import GatheredSlot, ScaleBuffer, Slot, SlotBuffer, TmemSlot
@@ -325,8 +325,7 @@ class Pipeline:
         threads, axes = active_threads(self._trace), [] if each_thread else self._sharing_axes
         peers, crew = 1 if each_thread else self._peers, multiplying_crew(self._trace)
         if self._ctas == 2 and self._leads_pair():
-            mask = sum(3 << peer_rank(axes, peer) for peer in range(peers))
-            tcgen05_ptx.commit(2, multicast=True).emit(barrier, mask)
+            tcgen05_ptx.commit(2, multicast=True).emit(barrier, *multicast_mask(axes, ctas=2))
             return
         others: Expr = True
         if crew:
@@ -337,8 +336,7 @@ class Pipeline:
                 )
             issues = crew.is_thread(crew.issuers[0])
             with when(issues):
-                mask = [sum(1 << peer_rank(axes, peer) for peer in range(peers))] * (peers > 1)
-                tcgen05_ptx.commit(crew.ctas, multicast=peers > 1).emit(barrier, *mask)
+                tcgen05_ptx.commit(crew.ctas, multicast=peers > 1).emit(barrier, *multicast_mask(axes))
             if len(threads) == 1:
                 return
             issuing_warp = (threads.start + crew.issuers[0].offset) // 32

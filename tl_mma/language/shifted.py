@@ -10,7 +10,7 @@ import tilelang.language as T
 from tvm.script.ir_builder import IRBuilder
 
 from tl_mma.language import tma
-from tl_mma.language.cluster import cluster_position, peer_rank
+from tl_mma.language.cluster import cluster_position, multicast_mask
 from tl_mma.language.slots import Slot, SlotBuffer
 from tl_mma.language.stage_pool import PackedTile, StagePool, unpacked
 from tl_mma.language.tensors import Corner, is_column_major, strides
@@ -54,7 +54,7 @@ class ShiftedBuffer(SlotBuffer):
         return ShiftedTile(unpacked(super().stage(index)), self.tile, self._address(index))
 
     def load(self, source: Any, stage: Expr, barrier: Expr, ctas: int = 1, columns: Expr | None = None) -> None:
-        mask = [sum(1 << peer_rank(self.sharing_axes, peer) for peer in range(self.sharers))] * (self.sharers > 1)
+        mask = multicast_mask(self.sharing_axes)
         require_one_of(ctas, (1,), "ctas of a Pipeline with shifted rows")
         corner = self._corner(source)
         ptx.EXPECT_BYTES.emit(barrier, self._by_height(corner, lambda height: height * PHASES * self.tile.k * 2))

@@ -11,7 +11,7 @@ from tvm.script.ir_builder import IRBuilder
 
 from tl_mma.language import tma
 from tl_mma.language.accumulator import Accumulator, Operand, accumulator_type
-from tl_mma.language.cluster import cluster_position, peer_rank
+from tl_mma.language.cluster import cluster_position, multicast_mask
 from tl_mma.language.stage_pool import PackedTile, StagePool
 from tl_mma.language.stage_tile import StageTile
 from tl_mma.language.tensor_memory import TmemView, has_tensor_memory
@@ -225,7 +225,7 @@ class SlotBuffer:
 
     def load(self, source: Any, stage: Expr, barrier: Expr, ctas: int = 1, columns: Expr | None = None) -> None:
         """From one thread: fill a stage's tile, and have `barrier` wait for its bytes: a pair's, in its first block."""
-        mask = [sum(1 << peer_rank(self.sharing_axes, peer) for peer in range(self.sharers))] * (self.sharers > 1)
+        mask = multicast_mask(self.sharing_axes)
         base, corner, rows = self._address(stage), self._corner(source), self.tile.storage_shape[0]
         if columns is not None and self._heights and ctas == 1:
             step = self._heights.step
