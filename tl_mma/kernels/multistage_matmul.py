@@ -18,18 +18,19 @@ def mma_sync_matmul(spec: MatmulSpec, target: Any) -> Any:
 
 
 # The ring, `store` and the epilogue mind the edges, so nothing needs proving, and Z3 would take most of the lowering.
-@jit(pass_configs={"tl.disable_safe_memory_legalize": True, "arith.z3_rlimit": 1})
+# TileLang cannot see the ring's writes, and would warn that 4-bit weights are read before any.
+@jit(pass_configs={"tl.disable_safe_memory_legalize": True, "arith.z3_rlimit": 1, "tl.disable_buffer_init_check": True})
 def multistage_matmul(spec: MatmulSpec) -> Any:
     config = spec.config
     pdl = config.pdl_level if config.chip.has_clusters else PdlLevel.OFF
+    # Waves that shared rows of 4-bit weights would each dequantise them.
+    policy = T.GemmWarpPolicy.FullRow if config.operands.int4_groups else T.GemmWarpPolicy.Square
 
     @T.prim_func
     def matmul() -> None:
         problem = spec.matmul()
         with T.Kernel(*problem.grid(blocks_per_sm(config)), threads=128 * config.num_consumer):
             half_step = *problem.tile_shape, config.k_step // 2  # registers hold two K groups in turn
-            # Waves that shared rows of 4-bit weights would each dequantise them.
-            policy = T.GemmWarpPolicy.FullRow if config.operands.int4_groups else T.GemmWarpPolicy.Square
             tiled = tl_mma.TiledMma.for_tile(
                 half_step, problem.dtypes, problem.sum_type, instruction=problem.instruction, policy=policy
             )
