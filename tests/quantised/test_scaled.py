@@ -11,8 +11,10 @@ from tests.quantised.operands import (
     powers_of_two,
     scales_for,
 )
-from tests.support import Machine, assert_exact, torch_dtype
-from tl_mma.schedules import MatmulConfig
+from tests.support import Machine, assert_assembles, assert_exact, torch_dtype
+from tl_mma.runtime.ahead import Collector
+from tl_mma.runtime.devices import intercepted_by
+from tl_mma.schedules import MatmulConfig, as_chip
 
 
 def check(machine, scaling, shape, dtypes=("e4m3", "e4m3"), limit=3, **options):
@@ -52,6 +54,15 @@ def test_the_last_round_may_be_of_half_tiles(machine, scaling, width):
     config = MatmulConfig((128, width, 128), dtype="e4m3")
     for rows, halves in (1, 1), (1, 10), (3, 5), (1, 6):
         check(machine, scaling, (128 * rows - 9, width // 2 * halves - 8, 272), config=config, target=few_sms(machine))
+
+
+def test_a_tile_of_two_passes_adds_a_bias_without_spilling():
+    a, scale = torch.empty(4096, 4096, dtype=torch.float8_e4m3fn, device="meta"), torch.empty(4096, device="meta")
+    with intercepted_by(collector := Collector(as_chip("sm_90a"))):
+        tl_mma.scaled_matmul(
+            a, a.T, scale, scale, bias=scale.bfloat16(), config=MatmulConfig((128, 256, 128), dtype="e4m3")
+        )
+    assert_assembles(collector.kernels[-1], r"QGMMA\.64x128x32")
 
 
 def test_tensor_scales_mixed_formats_and_fast_accumulation(machine):

@@ -48,6 +48,10 @@ class Grouped(Matmul):
     def steps(self, tile: Place) -> Any:
         return T.Select(tile["is_padding"], 1, self.k_steps)
 
+    @property
+    def finish_needs_registers(self) -> bool:
+        return True  # lanes write a group's last rows
+
     def write(self, tile: Place, fragment: Any) -> None:
         _clear_if(tile["is_padding"], fragment)
         limit = {"columns": tile["end"] - tile["m"]} if self.config.swap_ab else {"end_row": tile["end"]}

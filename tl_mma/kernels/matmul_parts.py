@@ -176,6 +176,11 @@ class Matmul:
         """The fragments that multiply the sums of the step at `start` as they are promoted."""
         return []
 
+    @property
+    def finish_needs_registers(self) -> bool:
+        """Whether it does more than store aligned 16-bit rows, and so would spill beside the largest sums."""
+        return bool(self.spec.epilogue) or not self.spec.out_is_aligned or self.out.buffer.dtype.bits > 16
+
     def finish(self, tile: Place, *sums: Any) -> None:
         """Apply the epilogue to a tile's f32 fragments, and write the result out."""
         if self.spec.epilogue or len(sums) > 1:

@@ -88,8 +88,10 @@ class Sums:
 
     def finish(self, tile: Place) -> None:
         passes = self._passes(tile)
+        # ptxas frees the accumulator's registers only if its last use is in a branch, and it is cleared afterwards.
+        frees_sums = len(passes) > 1 and self._matmul.finish_needs_registers
         if len(passes) > 1:
-            self.promote(self._factors[passes[-1]], passes[-1])
+            self.promote(self._factors[passes[-1]], passes[-1], unless=frees_sums and self._matmul.steps(tile) == 0)
         parts = {
             first_column: self._totals[first_column] or [tl_mma.as_f32(each.read()) for each in self._sums]
             for first_column in passes
@@ -99,6 +101,8 @@ class Sums:
             with self._across_cluster.owned(*fragments, columns=self._matmul.columns):
                 self._matmul.finish(self._matmul.moved(tile, first_column), *fragments)
         self._clear_totals()
+        if frees_sums:
+            self.clear()
 
     def _passes(self, tile: Place) -> list[int]:
         """The first column of each."""
