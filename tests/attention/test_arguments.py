@@ -24,6 +24,8 @@ def zeros(*shape, dtype=torch.bfloat16):
         ({"v": zeros(2, 2, 8, 264)}, "up to 256"),
         ({"q": zeros(2, 4, 8, 64).requires_grad_()}, "requires a gradient"),
         ({"scale": torch.tensor(0.5)}, "must be a number"),
+        ({"attn_mask": zeros(8, 8, dtype=torch.bool)}, "index the mask in score_mod"),
+        ({"dropout_p": 0.1}, "no dropout"),
         ({"window": 0}, "window"),
         ({"window": (1, 2, 3)}, "a pair"),
         ({"kv_lengths": [8, 8]}, r"int32 or int64 tensor of shape \(2,\)"),
@@ -43,6 +45,10 @@ def test_an_int64_length_past_the_cache_is_clamped(machine):
     lengths = torch.tensor([20, 20], device=machine.device)
     huge = torch.tensor([2**32 + 3, 2**63 - 1], device=machine.device)
     check(machine, *inputs(machine, 2, 1, 1, 20, 64), kv_lengths=lengths, given={"kv_lengths": huge})
+
+
+def test_pytorchs_defaults_for_the_mask_and_dropout(machine):
+    check(machine, *inputs(machine, 1, 1, 20, 70, 64), given={"attn_mask": None, "dropout_p": 0.0}, is_causal=True)
 
 
 def test_empty_problems(machine):

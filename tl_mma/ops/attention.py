@@ -36,6 +36,8 @@ def attention(
     k: torch.Tensor,
     v: torch.Tensor,
     *,
+    attn_mask: None = None,
+    dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     window: int | tuple[int | None, int | None] | None = None,
@@ -56,6 +58,13 @@ def attention(
     query, key)` is FlexAttention's. `return_lse` also gives each row's log-sum-exp. A row that sees no key gives zeros.
     """
     _check_tensors(q, k, v, kv_lengths, page_table, enable_gqa)
+    if attn_mask is not None:
+        raise ValueError(
+            f"attn_mask is {_described(attn_mask)}, but must be None; use is_causal, window or kv_lengths, or index "
+            "the mask in score_mod, as in torch.where(mask[query, key], score, -torch.inf)"
+        )
+    if dropout_p != 0:
+        raise ValueError(f"dropout_p is {dropout_p!r}, but tl_mma.attention has no dropout; pass 0")
     (batches, heads, queries, key_size), (_, kv_heads, keys, value_size) = q.shape, v.shape
     page_keys, keys = (0, keys) if page_table is None else (keys, keys * page_table.shape[1])
     past, future = _reach(window, is_causal, queries, keys)
