@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import tl_mma
 from tests.attention.reference import check, inputs
+from tests.support import on
 from tl_mma.kernels.attention.score_mod import ScoreMod
 
 
@@ -34,13 +35,30 @@ def test_steep_alibi_whose_far_tiles_vanish(machine, window):
 
     q, k, v = inputs(machine, 1, 2, 400, 700, 64, kv_heads=1)
     check(machine, q, k, v, score_mod=modifier, window=window, bottom_right=window is not None)
-    if window is None:
-        q[0, 0, :32] = torch.nan  # no score of these rows raises a peak, and they must not pass for masked
-        assert (
-            tl_mma.attention(q, k, v, score_mod=modifier, return_lse=True, target=machine.target)[0][0, 0, :32]
-            .isnan()
-            .all()
-        )
+
+
+@pytest.mark.parametrize("is_ramp", [True, False])
+def test_a_nan_in_a_vanishing_tile_reaches_its_rows(machine, is_ramp):
+    slopes = torch.tensor([2.0, 2.0, 2.0, torch.nan], device=machine.device)
+
+    def modifier(score, batch, head, query, key):
+        return score - slopes[head] * ((query - key).abs() if is_ramp else (query - key) ** 2)
+
+    q, k, v = inputs(machine, 1, 4, 130, 500, 64)
+    q[0, 0, :32] = k[0, 1, 384] = k[0, 2, 499] = torch.nan
+    expected = torch.ones(1, 4, 130, dtype=torch.bool, device=machine.device)
+    expected[0, 0, 32:] = False
+    out, lse = tl_mma.attention(q, k, v, score_mod=modifier, return_lse=True, target=machine.target)
+    assert torch.equal(lse.isnan(), expected) and torch.equal(out.isnan(), expected[..., None].expand_as(out))
+
+
+@on("sm_90a", "gfx942")
+def test_clamping_keeps_a_nan(machine):
+    q, k, v = inputs(machine, 1, 2, 3, 20, 64)
+    k[0, 1, 7] = torch.nan
+    out = tl_mma.attention(q, k, v, score_mod=lambda s, *_: s.clamp(-1, 1).to(s.relu().dtype), target=machine.target)
+    expected = (q.double() @ k.double().mT / 8).clamp(-1, 1).softmax(-1) @ v.double()
+    torch.testing.assert_close(out.double(), expected, rtol=0, atol=0.02, equal_nan=True)
 
 
 def test_indices_tables_and_hidden_rows_when_decoding(machine):

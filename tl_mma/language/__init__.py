@@ -7,7 +7,7 @@ from tl_mma.language.cluster_sum import ClusterSum
 from tl_mma.language.copy_async import copy_async
 from tl_mma.language.copy_ring import CopyRing
 from tl_mma.language.derived import as_f32, lay_out_like
-from tl_mma.language.fast_math import fast_exp2, fast_reciprocal
+from tl_mma.language.fast_math import fast_exp2, fast_reciprocal, maximum, minimum
 from tl_mma.language.grid import persistent_grid, tiles
 from tl_mma.language.grouped_tiles import grouped_tiles
 from tl_mma.language.halved_tiles import halved_tiles
@@ -48,7 +48,9 @@ __all__ = [
     "grouped_tiles",
     "halved_tiles",
     "lay_out_like",
+    "maximum",
     "method",
+    "minimum",
     "mma",
     "persistent_grid",
     "role",

@@ -95,8 +95,8 @@ class Block:
                 if key == tile.first_key[0]:
                     q.release()
                 adjust(fresh, scoring, self.order.mask, tile.rows, visited, ramp)
-                softmax.raise_peaks(fresh, scoring.to_log2)
-                has_weight = softmax.has_weight() if scoring.variant.may_fade else True
+                softmax.raise_peaks(fresh, scoring.to_log2, keeps_nan=scoring.variant.may_fade)
+                has_weight = softmax.has_weight(scoring.to_log2) if scoring.variant.may_fade else True
                 if has_weight:
                     softmax.weigh(fresh, scoring.to_log2)
 

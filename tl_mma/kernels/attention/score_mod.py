@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import tilelang.language as T
 import torch
 
+from tl_mma import language as tl_mma
 from tl_mma.kernels.attention.score_operations import CASTS, OPERATIONS, real
 from tl_mma.kernels.epilogue import Formula
 
@@ -22,6 +23,7 @@ Tree = tuple[Any, ...]  # an operation's name, then its operands
 _SCORE, _QUERY, _KEY = ("argument", 0), ("argument", 3), ("argument", 4)
 _MINUS = "constant", -1, "int32"
 _DIRECTIONS = {("sub", _KEY, _QUERY): 1.0, ("sub", _QUERY, _KEY): -1.0}  # how a distance changes with the key
+_TYPED_LIKE = {"tanh": "exp", "minimum": "sub", "maximum": "sub"}  # their own expressions need a chip
 _HUGE, _STEEPEST = 3e38, 1e30
 _TABLE_TYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 _BINARY_OPERATORS = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide"}
@@ -237,9 +239,8 @@ def _dtype(tree: Tree, tables: list[torch.Tensor]) -> str:
         return operands[1]
     if name == "element":
         return _widened(str(tables[operands[0]].dtype).removeprefix("torch."))
-    if name == "tanh":  # its expression depends on the chip
-        return "float32"
-    return str(OPERATIONS[name](*(T.Var("operand", _dtype(each, tables)) for each in operands)).dtype)
+    operation = OPERATIONS[_TYPED_LIKE.get(name, name)]
+    return str(operation(*(T.Var("operand", _dtype(each, tables)) for each in operands)).dtype)
 
 
 def _widened(dtype: str) -> str:
@@ -296,7 +297,7 @@ class Modifier:
         direction = T.Select(key > query, 1.0, -1.0) if varying[0] == "abs" else _DIRECTIONS[varying]
         replay = _Replay(self.tables, self._known(row), None, batch, head, query, key, 0)
         # A steeper ramp hides these keys just the same, and would overflow within a tile.
-        return T.max(T.min(replay.product(factors, 1 / self.scale), _STEEPEST), -_STEEPEST) * direction
+        return _within(replay.product(factors, 1 / self.scale), _STEEPEST) * direction
 
     def _known(self, row: Expr) -> dict[Tree, Expr]:
         return {element: fragment[row] for element, fragment in self.kept.items()}
@@ -351,7 +352,7 @@ class _Replay:
     def product(self, factors: list[Tree], product: Expr) -> Expr:
         for factor in factors:
             # A mask may be 0 or 1 times the lowest float. Were the product to overflow, 0 would give NaN.
-            product = -product if factor is _MINUS else T.max(T.min(product * real(self.value(factor)), _HUGE), -_HUGE)
+            product = -product if factor is _MINUS else _within(product * real(self.value(factor)), _HUGE)
         return product
 
     def _distance(self, tree: Tree, value: Expr) -> Expr:
@@ -364,6 +365,10 @@ class _Replay:
             inner = self._distance(tree[1], self.value(tree[1]))
             return OPERATIONS[tree[0]](inner)
         return value
+
+
+def _within(value: Expr, limit: float) -> Expr:
+    return tl_mma.maximum(tl_mma.minimum(value, T.float32(limit)), T.float32(-limit))
 
 
 def _load(table: Any, indices: list[Expr]) -> Expr:

@@ -39,6 +39,10 @@ def _of_reals(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda *values: function(*map(real, values))
 
 
+def _extreme(of_reals: Callable[..., Expr], of_integers: Callable[..., Expr]) -> Callable[..., Expr]:
+    return _arithmetic(lambda left, right: (of_reals if left.dtype == "float32" else of_integers)(left, right))
+
+
 def _tanh(value: Expr) -> Expr:
     if tl_mma.current_target().is_amd:  # it has no tanh instruction
         return 1 - 2 / (T.exp2(value * (2 * LOG2_E)) + 1)
@@ -78,8 +82,8 @@ OPERATIONS: dict[str, Callable[..., Expr]] = {
     "pow": _power,
     "neg": _arithmetic(operator.neg),
     "abs": _arithmetic(T.abs),
-    "minimum": _arithmetic(T.min),
-    "maximum": _arithmetic(T.max),
+    "minimum": _extreme(tl_mma.minimum, T.min),
+    "maximum": _extreme(tl_mma.maximum, T.max),
     "lt": _arithmetic(T.LT),
     "le": _arithmetic(T.LE),
     "gt": _arithmetic(T.GT),

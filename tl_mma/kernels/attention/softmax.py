@@ -43,8 +43,12 @@ class Softmax:
         self.weigh(scores, to_log2)
 
     @tl_mma.method
-    def raise_peaks(self, scores: Any, to_log2: Any) -> None:
-        T.reduce_max(self._by_strand(scores), self.strand_peak, dim=1)
+    def raise_peaks(self, scores: Any, to_log2: Any, keeps_nan: bool = False) -> None:
+        """`has_weight` needs `keeps_nan`, which needs each strand to be in one thread."""
+        if keeps_nan:
+            _strand_peaks_with_nan(self._by_strand(scores), self.strand_peak)
+        else:
+            T.reduce_max(self._by_strand(scores), self.strand_peak, dim=1)
         if self.shift is not None:
             for row, strand in T.Parallel(self.rows, self.strands):
                 self.strand_peak[row, strand] = self.strand_peak[row, strand] * to_log2 + self.shift[row, strand]
@@ -60,14 +64,13 @@ class Softmax:
             self.peak[row] = peak
 
     @tl_mma.method
-    def has_weight(self) -> Any:
+    def has_weight(self, to_log2: Any) -> Any:
         """After `raise_peaks`: false if every weight in this warp underflows to zero, so that `weigh` does nothing."""
         nearest = T.alloc_var(T.float32, -T.infinity(T.float32))
-        for row in T.Parallel(self.rows):
-            # A row with no peak yet may be all NaN, which a maximum ignores and the output must show.
-            has_peak = self.peak[row] > BELOW_EVERY_SCORE / 2
-            nearest = T.max(nearest, T.Select(has_peak, self.tile_peak[row] - self.peak[row], 0.0))
-        return T.any_sync(nearest > _UNDERFLOW_LOG2) != 0
+        for row, strand in T.Parallel(self.rows, self.strands):
+            highest = self.strand_peak[row, strand] * (to_log2 if self.shift is None else 1)
+            nearest = tl_mma.maximum(nearest, highest - self.peak[row])
+        return T.all_sync(nearest <= _UNDERFLOW_LOG2) == 0  # a NaN counts as weight
 
     @tl_mma.method
     def weigh(self, scores: Any, to_log2: Any) -> None:
@@ -108,6 +111,15 @@ class Softmax:
     def log_sum_exp(self, row: Any) -> Any:
         """In natural units; -inf for a row with no visible key."""
         return (self.peak[row] + T.log2(self.total[row])) * (1 / LOG2_E)
+
+
+@T.macro
+def _strand_peaks_with_nan(strands: Any, peaks: Any) -> None:
+    for row, strand in T.Parallel(*peaks.shape):
+        peaks[row, strand] = strands[row, 0, strand]
+    for row, place, strand in T.Parallel(*strands.shape):
+        if place > 0:
+            peaks[row, strand] = tl_mma.maximum(peaks[row, strand], strands[row, place, strand])
 
 
 @T.macro

@@ -34,6 +34,7 @@ FORMS.add(
     ),
 )
 FORMS.add("max.NaN.f32", "out f f", lambda e, q, _, a, b: apply(np.maximum, FLOAT32, a.value, b.value))
+FORMS.add("min.NaN.f32", "out f f", lambda e, q, _, a, b: apply(np.minimum, FLOAT32, a.value, b.value))
 # A cache policy is opaque, and only ever a hint.
 FORMS.add(r"createpolicy.fractional(.L2::evict_\w+)+.b64", "out( f)?", lambda *_: constant(0, numpy_type("uint64")))
 
