@@ -110,7 +110,8 @@ def test_a_mask_that_adds_the_lowest_float(machine):
 
 def test_tilelang_functions_give_the_same_result(machine):
     def modifier(score, batch, head, query, key):
-        return 3 * (torch if isinstance(score, torch.Tensor) else T).tanh(score / 3) + (key - query) * 0.125
+        tanh, limit = (torch.tanh, 3) if isinstance(score, torch.Tensor) else (T.tanh, T.float32(3))
+        return 3 * tanh(score / limit) + (key - query) * 0.125
 
     check(machine, *inputs(machine, 1, 1, 3, 70, 64, gain=4), score_mod=modifier)
 
@@ -134,6 +135,7 @@ def test_a_kernel_is_compiled_for_what_the_function_does():
         (lambda s, b, h, q, k: torch.erf(s), "uses `erf`"),
         (lambda s, b, h, q, k: s + torch.ones(2, 2)[h], "pick one element"),
         (lambda s, b, h, q, k: torch.where(q > k), "both values"),
+        (lambda s, b, h, q, k: torch.clamp(input=s, min=0), "by position"),
         (lambda s, b, h, q, k: s.to(torch.uint8), "casts to torch.uint8"),
         (lambda s, b, h, q, k: s.to("float16"), "casts to 'float16'"),
         (lambda s, b, h, q, k: None, "gives or uses None"),

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 import tilelang.language as T
 import torch
+from tilelang import tvm
 
 from tl_mma import language as tl_mma
 from tl_mma.kernels.attention.score_operations import CASTS, OPERATIONS, real
@@ -91,6 +92,8 @@ class _Value:
             return "constant", int(operand), "int32" if abs(int(operand)) < 2**31 else "int64"
         if isinstance(operand, Real):
             return "constant", float(operand), "float32"
+        if isinstance(operand, tvm.tirx.PrimExpr):  # such as T.float32(0.5)
+            raise _GivenToTileLang
         raise TypeError(f"score_mod gives or uses {operand!r}, but it works on its arguments, numbers and tensors")
 
     def element(self, table: torch.Tensor, indices: tuple[Any, ...]) -> "_Value":
@@ -115,11 +118,11 @@ class _Value:
         return value._call(name, function is getattr(torch.Tensor, name, None), *arguments, **keywords or {})
 
     def _call(self, name: str, is_method: bool, *operands: Any, **keywords: Any) -> "_Value":
-        if name in _COMPOUNDS:
+        if name in _COMPOUNDS and operands:
             return _COMPOUNDS[name](_Value(self.tree_of(operands[0]), self.tables), *operands[1:], **keywords)
         if name == "astype":
             raise _GivenToTileLang
-        if name not in OPERATIONS:
+        if name not in OPERATIONS | _COMPOUNDS:
             known = ", ".join(sorted(OPERATIONS | _COMPOUNDS))
             raise TypeError(f"score_mod uses `{name}`, but may use operators and torch's {known}")
         if keywords:
