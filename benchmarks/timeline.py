@@ -74,7 +74,7 @@ def report(shape):
     print(f"\n{case.name}: {config}\n{config.explain(*shape)}")
     print(", ".join(f"{name} {us:.1f} us" for name, us in times_us.items()), f"at {ghz:.2f} GHz")
     print(f"A step takes {step_cycles:.0f} cycles, of which tensor cores need {math.prod(config.used_tile) // 32}")
-    print("Microseconds after the last store of the call before, for the median and the last block's last tile:")
+    print("In the last round, microseconds after the last store of the call before, for the median and last block:")
     for title, times in zip(("waited", "first stage", "multiplied", "stored"), since_last_us.unbind(-1), strict=True):
         print(f"{title:>14}{times.median(1).values.median():8.1f}{times.amax(1).median():8.1f}")
 
