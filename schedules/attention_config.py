@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tl_mma.layouts.checks import as_int, require_multiple, require_one_of
-from tl_mma.schedules.chips import KIB, Chip
+from tl_mma.schedules.chips import KIB, REGISTER_BUDGETS, Chip
 
 MAX_HEAD_SIZE = 256
 WARPGROUP_QUERIES = 64
-_REGISTERS = {2: (40, 232), 3: (32, 160)}
 _MAX_SHARED_STEPS = 1 << 30  # a place among all the batch's tiles of keys fits in 32 bits
 _STREAMED_BYTES = 32 * KIB  # what a block has in flight; on an H100, more only delays its other loads
 _ELEMENT_BYTES = 2
@@ -30,7 +29,7 @@ class HopperAttentionConfig:
     query_stages: int = 2
 
     def __post_init__(self) -> None:
-        require_one_of(self.warpgroups, _REGISTERS, "warpgroups")
+        require_one_of(self.warpgroups, REGISTER_BUDGETS, "warpgroups")
         require_one_of(self.tile_keys, range(16, 257, 16), "tile_keys")
 
     @property
@@ -40,7 +39,7 @@ class HopperAttentionConfig:
     @property
     def registers(self) -> tuple[int, int]:
         """For each loading thread, and each multiplying one."""
-        return _REGISTERS[self.warpgroups]
+        return REGISTER_BUDGETS[self.warpgroups]
 
 
 @dataclass(frozen=True)

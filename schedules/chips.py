@@ -6,6 +6,8 @@ from tl_mma.layouts import as_target, is_amd
 
 KIB = 1024
 MAX_THREADS_PER_BLOCK = 1024
+# On Hopper, those of a loading and a multiplying thread, by the number of multiplying warpgroups.
+REGISTER_BUDGETS = {2: (40, 232), 3: (32, 160)}
 
 
 @dataclass(frozen=True)

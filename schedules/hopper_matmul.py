@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 SLICE_BYTES = 2 * KIB  # 16 rows of one 128-byte swizzle
 _BARRIER_BYTES = KIB  # the barriers come first, and the tiles after them start on a swizzle period
 _MAX_CLUSTER_BLOCKS = 8
-REGISTER_BUDGETS = {2: (40, 232), 3: (32, 160)}  # of a loading and a multiplying thread, by the number of consumers
 _MAX_ACCUMULATOR_REGISTERS = {1: 192, 2: 192, 3: 112}
 _HALF_SM_BYTES = 113 * KIB
 _ROW_BYTES = 128  # the widest swizzle
@@ -166,7 +165,7 @@ def candidate(problem: MatmulProblem, fields: dict[str, Any], half_sm: bool = Fa
 
 
 def candidates(problem: MatmulProblem, fixed: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    family = next((each for each in (hopper_quantised, hopper_shifted) if each.covers(problem)), hopper_plain)
+    family = hopper_shifted if FORMS[problem.form].shifted else hopper_plain if problem.is_plain else hopper_quantised
     for tile, fields, half_sm in family.shapes(problem):
         fields = {"block_tile_shape": (*tile, _ROW_BYTES * 8 // problem.dtype.bits)[:3]} | fields
         if fixed.keys() & {"block_tile_shape", "mma_shape", "num_pipeline_stages"}:  # they mean exactly that

@@ -13,10 +13,6 @@ Shape = tuple[tuple[int, ...], dict[str, Any], bool]  # a tile, other fields, an
 _STREAMED_WEIGHTS = 200_000_000  # beyond this many, evicting them first cost more than it gained
 
 
-def covers(problem: MatmulProblem) -> bool:
-    return bool(problem.groups or FORMS[problem.form].int4_groups) or problem.dtype.bits == 8
-
-
 def may_end_in_halves(config: "MatmulConfig") -> bool:
     """Whether tiles of two passes are cut in two, in a last round that would leave half of the SMs without work."""
     plain = not (config.swap_ab or config.ping_pong) and config.cluster_shape[1] == config.k_splits == 1

@@ -21,10 +21,6 @@ _CLUSTERS = {
 }
 
 
-def covers(problem: MatmulProblem) -> bool:
-    return FORMS[problem.form].shifted is not None
-
-
 def shapes(problem: MatmulProblem) -> Iterator[Shape]:
     swap_ab = FORMS[problem.form].shifted == "b"
     columns = problem.m if swap_ab else problem.n

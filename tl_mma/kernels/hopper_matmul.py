@@ -11,7 +11,8 @@ from tl_mma.kernels.matmul_parts import Matmul, MatmulSpec
 from tl_mma.kernels.signature import Place
 from tl_mma.runtime import jit
 from tl_mma.schedules import PdlLevel
-from tl_mma.schedules.hopper_matmul import REGISTER_BUDGETS, column_passes, fits_twice, packed_ring
+from tl_mma.schedules.chips import REGISTER_BUDGETS
+from tl_mma.schedules.hopper_matmul import column_passes, fits_twice, packed_ring
 
 # A launch takes this many steps, so that the next kernel prefetches just as memory would fall idle.
 _LEAD_STEPS = 6
