@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from tilelang import tvm
 
-from tl_mma.ops.object_keys import LIBRARIES, key_of, object_of
+from tl_mma.ops.object_keys import LIBRARIES, is_library, key_of, object_of
 
 Flat = tuple[Any, ...]  # a kind, then its parts
 Function = TypeVar("Function")
@@ -95,7 +95,7 @@ def _module_name(value: Any) -> str:
 
 
 def _is_library(value: Any) -> bool:
-    return _module_name(value).partition(".")[0] in LIBRARIES
+    return is_library(_module_name(value))
 
 
 @constant

@@ -81,10 +81,10 @@ def _described(description: Any) -> Any:
 
 
 def _at(module: str, *path: str) -> Any:
-    return reduce(getattr, path, import_module(module) if _is_library(module) else sys.modules[module])
+    return reduce(getattr, path, import_module(module) if is_library(module) else sys.modules[module])
 
 
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     return module.partition(".")[0] in LIBRARIES
 
 
@@ -98,6 +98,6 @@ def _places(value: Any) -> Iterator[list[str]]:
     if reduce(lambda parent, name: getattr(parent, name, None), path, sys.modules.get(module)) is value:
         yield [module, *path]
     # A wrapper may have the name of what it wraps, and a dtype has none.
-    for module in sorted(filter(_is_library, list(sys.modules)), key=lambda name: (name.count("."), name)):
+    for module in sorted(filter(is_library, list(sys.modules)), key=lambda name: (name.count("."), name)):
         members = getattr(sys.modules[module], "__dict__", {})
         yield from ([module, name] for name, member in list(members.items()) if member is value)
