@@ -22,6 +22,8 @@ import tl_mma
 
 CALLS = 200  # few enough that the GPU's queue never fills
 DTYPES = torch.bfloat16, torch.float16
+# With B stored (N, K): few rows, a tile of 16 widths, and the two with the most sums, 256x192 and ping-pong.
+COMPILED_SHAPES = (16, 4096, 4096), (600, 4096, 4096), (1301, 3584, 448), (8192, 8192, 1024)
 
 
 def host_us(contestants, rounds=60):
@@ -77,9 +79,11 @@ def first_calls(with_stock):
     """The seconds that each kernel's first call takes in this process."""
     seconds = defaultdict(list)
     for dtype in DTYPES:
-        a = torch.ones(4096, 4096, dtype=dtype, device="cuda")
+        square = torch.ones(8192, 8192, dtype=dtype, device="cuda")
+        a = square[:4096, :4096].contiguous()
         calls = {"stock": (stock_gemm, a, a, str(dtype).removeprefix("torch."))} if with_stock else {}
-        calls |= {"tl_mma": (tl_mma.matmul, a, a), "tl_mma, 600 rows": (tl_mma.matmul, a[:600], a.T)}
+        calls["4096x4096x4096"] = tl_mma.matmul, a, a
+        calls |= {f"{m}x{n}x{k}": (tl_mma.matmul, square[:m, :k], square[:n, :k].T) for m, n, k in COMPILED_SHAPES}
         for name, (function, *arguments) in calls.items():
             torch.cuda.synchronize()
             start = time.perf_counter()
@@ -116,8 +120,11 @@ def main():
         os.environ["TILELANG_CACHE_DIR"] = cache
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as later_process:
             later_process.submit(int)  # it starts up meanwhile
-            for name, seconds in first_calls(with_stock=True).items():
-                print(f"cold {name}: {', '.join(f'{each:.2f}' for each in seconds)} s", flush=True)
+            cold = first_calls(with_stock=True)
+            for name, seconds in cold.items():
+                ratios = ", ".join(f"{each / min(cold['stock']):.2f}" for each in seconds)
+                times = ", ".join(f"{each:.2f}" for each in seconds)
+                print(f"cold {name}: {times} s, {ratios} of stock's quicker one", flush=True)
             cached = later_process.submit(first_calls, with_stock=False).result()
         for name, seconds in cached.items():
             print(f"cached {name}: {', '.join(f'{each * 1e3:.1f}' for each in seconds)} ms", flush=True)
