@@ -9,7 +9,6 @@ _EXP2 = Instruction("exp2", "ex2.approx.ftz.f32 %out, %0;", "f", "float32")
 _RECIPROCAL = Instruction("reciprocal", "rcp.approx.ftz.f32 %out, %0;", "f", "float32")
 _MAXIMUM = Instruction("maximum", "max.NaN.f32 %out, %0, %1;", "f,f", "float32")
 _MINIMUM = Instruction("minimum", "min.NaN.f32 %out, %0, %1;", "f,f", "float32")
-_RELU = Instruction("relu", "max.NaN.f32 %out, %0, 0f00000000;", "f", "float32")
 
 
 def fast_exp2(x: Expr) -> Expr:
@@ -38,4 +37,4 @@ def _keeping_nan(result: Expr, x: Expr, y: Expr) -> Expr:
 
 def relu(x: Expr) -> Expr:
     """It keeps a NaN. On NVIDIA, a comparison and a choice would make a wide tile's sums spill."""
-    return T.Select(x < 0.0, T.float32(0), x) if current_target().is_amd else _RELU(x)
+    return T.Select(x < 0.0, T.float32(0), x) if current_target().is_amd else maximum(x, T.float32(0))
