@@ -91,6 +91,11 @@ WGMMA = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16"
         (WGMMA.replace("k16", "k8") + " {%0}, %1, %1, %2, 1, 1, 0, 0;", "sm_90a", "illegal instruction", "m64n8k8"),
         ("wgmma.fence.sync.aligned;", "sm_100a", "illegal instruction", "sm_100a has no wgmma"),
         ("@%2 wgmma.fence.sync.aligned;", "sm_90a", "illegal instruction", "needs 128 threads together"),
+        ("{ " + WGMMA + " {%0[:2]}, %1, %1, %2, 1, 1, 0, 0; }", "sm_90a", "illegal instruction", "4 32-bit.*not 2"),
+        ("{ .reg .b32 x; add.u32 x, x, 1; }", "sm_90a", "not modelled", "the operand `x`"),
+        ("{ .reg .b32 x; add.u32 x, %1, 1; }", "sm_90a", "illegal instruction", r"kinds \(r l r\)"),
+        ("{ bra.uni nowhere; }", "sm_90a", "illegal instruction", "no label nowhere"),
+        ("{ again: bra.uni again; }", "sm_90a", "not modelled", "more than 10000 instructions"),
     ],
 )
 def test_instruction_text_is_decoded_strictly(text, target, kind, message):

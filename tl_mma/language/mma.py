@@ -20,12 +20,12 @@ from tl_mma.language.trace import Trace, active_threads, alignment, annotated_la
 from tl_mma.layouts import MmaAtom, Tcgen05Atom, as_dtype
 from tl_mma.layouts.atoms.record import as_family
 from tl_mma.layouts.checks import as_int, require_one_of, unknown
-from tl_mma.lowering import seam
+from tl_mma.lowering import seam, wgmma
 from tl_mma.lowering.buffers import origin
 from tl_mma.lowering.descriptor_operands import with_layout
 from tl_mma.lowering.emitter import Expr
 from tl_mma.lowering.families import plan_multiply
-from tl_mma.lowering.multiply import CLEAR_AND_COLUMNS, Multiply, MultiplyError
+from tl_mma.lowering.multiply import Multiply, MultiplyError, clear_with
 from tl_mma.lowering.multiply import Operand as OperandRecord
 from tl_mma.lowering.records import annotations
 from tl_mma.schedules import CHIPS, MmaTiling
@@ -139,11 +139,15 @@ def issue(
     a_region, c_region = as_region(storage_of(unpacked(A)), "A"), as_region(storage_of(C), "C")
     trace.holders[c_region.buffer] = working_threads(trace, "the multiply")
     multiply = replace(multiply, a=_as_packed(A, describe("A", a_region, not transpose_A, trace)))
+    multiply = replace(multiply, widths=narrowing[1] if narrowing else ())
     if chip := known_target():
         try:
-            planned = plan_multiply(multiply, chip, threads).tiling
+            chosen = plan_multiply(multiply, chip, threads)
         except MultiplyError as error:
             raise refusal or error from None
+        planned = chosen.tiling
+        if planned.atom.family == "wgmma" and trace.watchers:  # a Pipeline's waits count the laps
+            multiply = replace(multiply, laps=wgmma.most_laps(chosen))
         if planned.atom.family != "wgmma" and (isinstance(A, PackedTile) or isinstance(B, PackedTile)):
             raise ValueError(f"{planned.atom.family} cannot read a Pipeline that has size_bytes; drop it, or use wgmma")
         earlier = trace.tilings.setdefault(c_region.buffer, planned)
@@ -156,7 +160,7 @@ def issue(
         _check_some_target_can(multiply, threads)
 
     if narrowing:
-        multiply, clear = replace(multiply, widths=narrowing[1]), CLEAR_AND_COLUMNS(clear, narrowing[0])
+        clear = clear_with(clear, narrowing[0])
     marks = annotations(multiply, caller="" if chip else caller_line())
     gemm = T.gemm(a_region, b_region, c_region, bool(transpose_A), bool(transpose_B), policy, clear, annotations=marks)
     build.evaluate(gemm)
@@ -165,7 +169,11 @@ def issue(
             region.buffer for region in (a_region, b_region) if "shared" in region.buffer.scope()
         ]
     for watcher in trace.watchers:
-        watcher.on_wait(0) if multiply.wait else watcher.on_issue()
+        if multiply.wait:
+            watcher.on_wait(0)
+        else:
+            for _ in range(multiply.laps):
+                watcher.on_issue()
 
 
 def describe(name: str, region: Any, k_is_last_axis: bool, trace: Trace, in_tmem: bool = False) -> OperandRecord:

@@ -8,23 +8,37 @@ from tvm.script.ir_builder import tirx as build
 
 from tl_mma.language.target import current_target
 from tl_mma.language.tensor_memory import require_pairs
-from tl_mma.language.trace import Role, Trace, at_scope_exit, control_depth, current_trace, scope, warp_index
+from tl_mma.language.trace import (
+    Role,
+    Trace,
+    at_scope_exit,
+    computed_once,
+    control_depth,
+    current_trace,
+    scope,
+    warp_index,
+)
 from tl_mma.layouts.checks import as_int, require_multiple, require_one_of
 from tl_mma.lowering import ptx
 from tl_mma.lowering.crews import leads_pair
+from tl_mma.lowering.emitter import Expr
+from tl_mma.lowering.teams import TEAMS
 
 _WARPGROUP = 128
 _REGISTERS_PER_SM = 65536
 
 
 @contextmanager
-def role(name: str, threads: int, registers: int | None = None, *, ctas: int = 1) -> Iterator[None]:
+def role(name: str, threads: int, registers: int | None = None, *, ctas: int = 1, teams: int = 1) -> Iterator[Expr]:
     """Run the body on the block's next `threads` threads. Roles take threads in the order in which they are written.
 
     `threads=1` elects one thread of a warp, which is all that TMA needs. `registers` sets each thread's budget, so that
     loading threads can give theirs to multiplying ones; such a role occupies whole warpgroups. With `ctas=2`
     the role's one thread runs only in the first block of each pair, and multiplies for both. Roles directly inside
     another share out its threads, and so its budget of registers.
+
+    With `teams`, that many teams of `threads` each run one copy of the body, and it gives the number of the team. In
+    it, all have the thread indices of the first, and their own fragments.
     """
     trace, chip = current_trace("role"), current_target()
     outer = trace.role
@@ -34,11 +48,17 @@ def role(name: str, threads: int, registers: int | None = None, *, ctas: int = 1
             "no `registers` at the top of a role"
         )
     if outer and len(outer.threads) == threads == 1:
-        yield
+        yield 0
         return
     threads = as_int(threads, f"the number of threads in role {name!r}")
     if threads != 1:
         require_multiple(threads, chip.warp_threads, f"the number of threads in role {name!r}", "whole warps, or 1")
+    if (teams := as_int(teams, f"teams of role {name!r}")) > 1:
+        require_multiple(threads, _WARPGROUP, f"the number of threads in a team of role {name!r}", "whole warpgroups")
+    if (outer and max(teams, outer.teams) > 1) or (teams > 1 and chip.target != "sm_90a"):
+        raise ValueError(
+            f"role {name!r} needs teams inside or around another role, or on {chip}; write a role for each"
+        )
     require_one_of(ctas, (1, 2), f"ctas of role {name!r}")
     if ctas == 2:
         require_pairs(f"role {name!r}")
@@ -47,7 +67,7 @@ def role(name: str, threads: int, registers: int | None = None, *, ctas: int = 1
         registers = None  # only Hopper and Blackwell can move registers between warps
     unit = _WARPGROUP if registers is not None or threads % _WARPGROUP == 0 else chip.warp_threads
     start = T.ceildiv(trace.next_role_thread, unit).value * unit
-    stop = start + T.ceildiv(threads, unit).value * unit
+    stop = start + T.ceildiv(threads, unit).value * unit * teams
     if outer and stop > outer.threads.stop:
         raise ValueError(f"role {name!r} needs threads up to {stop - 1}, but role {outer.name!r} has {outer.threads}")
     if stop > T.get_thread_extent():
@@ -72,14 +92,18 @@ def role(name: str, threads: int, registers: int | None = None, *, ctas: int = 1
             _set_registers(trace, name, registers, stop - start)
         if ctas == 2:
             only_if(leads_pair())
+        team: Expr = 0
+        if teams > 1:
+            team = computed_once((warp_index() - start // 32) // (threads // 32), "team")
+            scopes.enter_context(scope(T.attr(start, TEAMS, threads)))
         if threads == 1:
             only_if(warp_index() == start // chip.warp_threads)
             only_if(ptx.ELECT() if chip.has_clusters else thread == start)
         elif start + threads < stop:
             only_if(thread < start + threads)
         trace.role = Role(name, range(start, start + threads), leads_pair=ctas == 2, depth=control_depth())
-        trace.next_role_thread = start
-        yield
+        trace.role.teams, trace.role.team, trace.next_role_thread = teams, team, start
+        yield team
         for emit in trace.role.at_exit:
             emit()
         trace.role, trace.next_role_thread = outer, stop

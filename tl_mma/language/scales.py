@@ -17,9 +17,9 @@ from tl_mma.layouts import ScaleFactors, as_dtype
 from tl_mma.layouts.checks import listed
 from tl_mma.layouts.tmem.scales import ATOM_ROWS
 from tl_mma.lowering import tmem_ops
-from tl_mma.lowering.block_scales import CLEAR_AND_STAGES, scale_layout
+from tl_mma.lowering.block_scales import scale_layout
 from tl_mma.lowering.emitter import Expr
-from tl_mma.lowering.multiply import Operand
+from tl_mma.lowering.multiply import Operand, clear_with
 from tl_mma.lowering.records import annotations
 from tl_mma.lowering.tmem_records import BlockScales, Move
 
@@ -71,7 +71,7 @@ class Scales:
 
     def with_stages(self, clear: Expr) -> Expr:
         """The run-time value of an op that uses these scales."""
-        return CLEAR_AND_STAGES(clear, *self.stages)
+        return clear_with(clear, *self.stages)
 
     @contextmanager
     def in_tensor_memory(self, c_region: Any, wait: bool) -> Iterator[None]:

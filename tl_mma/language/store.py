@@ -15,7 +15,7 @@ from tl_mma.language.control import working_threads
 from tl_mma.language.lane_store import store_from_lanes
 from tl_mma.language.target import current_target
 from tl_mma.language.tensors import Corner, as_region, is_column_major, matrix_extents
-from tl_mma.language.trace import Trace, active_threads, alignment, current_trace, lane_index, warp_index
+from tl_mma.language.trace import Trace, active_threads, alignment, current_trace, lane_index, running_team, warp_index
 from tl_mma.language.turns import can_sync_warpgroups, sync_warpgroup
 from tl_mma.layouts import SmemTile
 from tl_mma.lowering import ptx
@@ -153,17 +153,18 @@ def _store_through_shared(trace: Trace, fragment: Any, tiling: MmaTiling, corner
 
 def _staging_area(trace: Trace, threads: range, warp_bytes: int, together: bool) -> Expr:
     """Its address. Stores share one where they can, since a kernel's ring usually takes the rest of shared memory."""
+    (team, teams), team_bytes = running_team(trace), len(threads) // 32 * warp_bytes
     key = threads, warp_bytes, together
     if not together and not trace.warps_apart and (threads, warp_bytes, True) in trace.staging:
         key = threads, warp_bytes, True
         ptx.wait_stores(0).emit()  # other warps may have staged in this one's part
         sync_warpgroup()
     if key not in trace.staging:
-        staging = T.alloc_shared((len(threads) // 32 * warp_bytes,), "uint8")
+        staging = T.alloc_shared((teams * team_bytes,), "uint8")
         trace.staging[key] = IRBuilder.name(f"staging_{len(trace.staging)}", staging)
         if trace.role:
             trace.role.at_exit.append(ptx.wait_stores(0).emit)
-    return shared_address(trace.staging[key])
+    return shared_address(trace.staging[key]) + unsigned(team * team_bytes)
 
 
 def _store_by_warp(

@@ -16,6 +16,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as build
 
 from tl_mma.language.target import known_target
+from tl_mma.layouts.checks import require_one_of
 from tl_mma.lowering import ptx
 from tl_mma.lowering.emitter import Expr, bind
 from tl_mma.lowering.tmem_map import MemoryMap
@@ -38,6 +39,8 @@ class Role:
     threads: range
     leads_pair: bool = False  # it runs only in the first block of each pair
     depth: int = 0  # of the loops and branches around its body
+    teams: int = 1  # of as many threads again, which run the same code under the numbers of `threads`
+    team: Expr = 0
     at_exit: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -159,6 +162,17 @@ def active_threads(trace: Trace) -> range:
     with analyzer.constraint_scope(analyzer.simplify(condition)):
         bound = analyzer.const_int_bound(thread)
     return range(bound.min_value, bound.max_value + 1)
+
+
+def running_team(trace: Trace) -> tuple[Expr, int]:
+    """Which of the open role's teams this thread is in, and how many there are."""
+    return (trace.role.team, trace.role.teams) if trace.role else (0, 1)
+
+
+def as_team(team: Expr, teams: int) -> Expr:
+    if not isinstance(team, tirx.PrimExpr):
+        require_one_of(team, range(teams), "the team")
+    return team
 
 
 def annotated_layout(trace: Trace, buffer: Any) -> Any:

@@ -32,6 +32,10 @@ class Turns:
         self._groups = len(threads) // _WARPGROUP
         if self._groups == 1:
             return
+        if trace.role.teams > 1:
+            raise ValueError(
+                "Turns was made in a role with teams, which would share its barriers; write a role for each"
+            )
         first, last = threads.start // _WARPGROUP, threads.stop // _WARPGROUP - 1
         group = bind(warp_index() // 4, "warpgroup")
         self._own = _barrier(group)
@@ -68,7 +72,10 @@ def can_sync_warpgroups() -> bool:
 
 def sync_warpgroup() -> None:
     """A barrier among the four warps of this thread's warpgroup."""
-    build.evaluate(T.sync_threads(_barrier(_MOST_WARPGROUPS + warp_index() // 4), _WARPGROUP))
+    role, group = current_trace("store").role, warp_index() // 4
+    if role:
+        group += role.team * (len(role.threads) // _WARPGROUP)
+    build.evaluate(T.sync_threads(_barrier(_MOST_WARPGROUPS + group), _WARPGROUP))
 
 
 def _barrier(warpgroup: Expr) -> Expr:

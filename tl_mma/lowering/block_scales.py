@@ -10,12 +10,9 @@ from tl_mma.lowering import ptx, tcgen05_ptx, tmem_kernel
 from tl_mma.lowering.buffers import stage_pointer
 from tl_mma.lowering.crews import CrewThreads
 from tl_mma.lowering.descriptor_operands import DescriptorWords
-from tl_mma.lowering.emitter import Expr, Instruction, unsigned
+from tl_mma.lowering.emitter import Expr, unsigned
 from tl_mma.lowering.multiply import Site
 from tl_mma.lowering.tmem_records import BlockScales, Issuer, Move
-
-# TileLang's op has one run-time value, so a block-scaled one gives this of its clear flag and its scales' stages.
-CLEAR_AND_STAGES = Instruction("clear_and_stages", "", "r,r,r", "bool")
 
 
 def scale_layout(buffer: Any) -> Any:
@@ -24,13 +21,9 @@ def scale_layout(buffer: Any) -> Any:
     return T.Layout(list(buffer.shape), lambda *at: [*at[:-2], factors.smem(*at[-2:])])
 
 
-def clear_flag(site: Site) -> Expr:
-    return site.clear.args[-3]
-
-
 def locate(site: Site, scales: BlockScales, operand: int, row: int, scale: int) -> tuple[Expr, int]:
     """The TMEM address of a scale of A (0) or of B (1), and its byte in that column. B's columns follow A's."""
-    memory, factors, stage = site.memory, scales.factors[operand], site.clear.args[operand - 2]
+    memory, factors, stage = site.memory, scales.factors[operand], site.values[operand]
     _, column, byte = factors(row, scale)
     column += memory.place(scales.tile).column + operand * scales.stages[0] * scales.factors[0].columns
     return tmem_kernel.BASE(memory.columns, memory.ctas) + unsigned(column + stage * factors.columns), byte

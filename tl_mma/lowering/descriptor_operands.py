@@ -69,9 +69,11 @@ class DescriptorWords:
         address = bind(ptx.OPERAND_ADDRESS(stage_pointer(region)), f"{name}_address")
         return cls(((address & unsigned(_ADDRESS_MASK)) >> unsigned(4)) + unsigned(low), high)
 
+    def low_at(self, offset_bytes: Expr) -> Expr:
+        return self.low + unsigned(offset_bytes // VECTOR_BYTES)
+
     def at(self, offset_bytes: Expr) -> Expr:
-        low = self.low + unsigned(offset_bytes // VECTOR_BYTES)
-        return tvm.tirx.const(self.high << 32, "uint64") | low.astype("uint64")
+        return tvm.tirx.const(self.high << 32, "uint64") | self.low_at(offset_bytes).astype("uint64")
 
 
 @dataclass(frozen=True)
@@ -89,4 +91,7 @@ class Descriptors:
 
     def at(self, mn: Expr, k: Expr) -> Expr:
         """The descriptor of the block at (mn, k) of the operand."""
-        return self.words.at(self.tile.offset_bytes(self.start[0] + mn, self.start[1] + k))
+        return self.words.at(self.offset_bytes(mn, k))
+
+    def offset_bytes(self, mn: Expr, k: Expr) -> Expr:
+        return self.tile.offset_bytes(self.start[0] + mn, self.start[1] + k)

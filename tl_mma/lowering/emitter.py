@@ -9,8 +9,9 @@ A call is `call_extern(result type, wrapper name, text, signature, *operands)`. 
     s           a pointer into shared memory, used as its 32-bit address
     +f*128      a pointer to 128 registers that are read and written (`=`: only written; no sign: only read)
 
-A text that ends in `// until true` is repeated until its `%out` predicate is set. AMD's instructions get their
-wrappers from `amd_wrappers`.
+A text in braces is a block of several lines, with registers and labels of its own; there, `%i[:8]` is the first 8 of
+operand i's registers. A text that ends in `// until true` is repeated until its `%out` predicate is set.
+AMD's instructions get their wrappers from `amd_wrappers`.
 """
 
 import hashlib
@@ -37,6 +38,7 @@ _BITS = """template <class X> __device__ __forceinline__ unsigned long long SYMB
   if constexpr (sizeof(X) > 8) return (unsigned long long)&x; else return (unsigned long long)x;
 }
 """
+_REFERENCE = re.compile(r"\$\((\w+)\)(?:\[:(\d+)])?")
 _OPERAND = re.compile(r"([+=]?)([rlhfdnps])(?:\*(\d+))?")
 
 
@@ -129,9 +131,10 @@ def _asm(text: str, bindings: dict[str, list[tuple[str, str]]], has_result: bool
     registers = [(key, constraint, value) for key, group in bindings.items() for constraint, value in group]
     outputs = [register for register in registers if register[1][0] in "+="]
     inputs = [register for register in registers if register[1][0] not in "+="]
-    for key in bindings:
-        numbers = [f"%{number}" for number, register in enumerate(outputs + inputs) if register[0] == key]
-        text = text.replace(f"$({key})", ", ".join(numbers))
+    numbers: dict[str, list[str]] = {key: [] for key in bindings}
+    for number, (key, _, _) in enumerate(outputs + inputs):
+        numbers[key].append(f"%{number}")
+    text = _REFERENCE.sub(lambda use: ", ".join(numbers[use[1]][: int(use[2]) if use[2] else None]), text)
     lists = [", ".join(f'"{constraint}"({value})' for _, constraint, value in group) for group in (outputs, inputs)]
     if has_result and text.startswith(
         ("mov", "cvt", "mapa", "ex2", "rcp")

@@ -12,8 +12,18 @@ from tl_mma.lowering.records import Record
 from tl_mma.lowering.tmem_records import TmemUse
 from tl_mma.schedules import MmaTiling
 
-# TileLang's op has one run-time value, so a multiply with `widths` gives this of its clear flag and its columns.
-CLEAR_AND_COLUMNS = Instruction("clear_and_columns", "", "r,r", "bool")
+_CARRIER = "clear_with"
+
+
+def clear_with(clear: Expr, *values: Expr) -> Expr:
+    """TileLang's op has one run-time value, its clear flag. This stands for it, and carries others to the `Site`."""
+    return Instruction(_CARRIER, "", "r" + ",r" * len(values), "bool")(clear, *values)
+
+
+def carried(flag: Expr) -> list[Expr]:
+    """The clear flag itself, and then what `clear_with` was given."""
+    instruction = Instruction.of_call(flag)
+    return list(flag.args)[3:] if instruction and instruction.name == _CARRIER else [flag]
 
 
 @tvm_ffi.register_error  # so that it keeps its type on the way out through TileLang
@@ -71,6 +81,7 @@ class Multiply(Record):
     k_run: int | None = None
     tmem: TmemUse | None = None  # None if C is in registers
     widths: tuple[int, ...] = ()  # what a run-time number of columns is rounded up to
+    laps: int = 1  # of a loop over K; each is a group of its own to wgmma's waits
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -128,7 +139,7 @@ class Site:
     thread_index: Expr
     threads: range
     memory: Any = None  # the kernel's MemoryMap, where tensor memory is used
-    columns: Expr | None = None  # those of C that are wanted, if not all
+    values: tuple[Expr, ...] = ()  # with `widths`, the columns of C that are wanted; with scales, their stages
 
     @property
     def first_thread(self) -> int:

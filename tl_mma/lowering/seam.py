@@ -13,16 +13,16 @@ from tilelang.language.eager.builder import Builder
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as build
 
-from tl_mma.lowering import block_scales, tmem_kernel, tmem_moves, tmem_ops, wgmma
+from tl_mma.lowering import block_scales, lean, tmem_kernel, tmem_moves, tmem_ops, wgmma
 from tl_mma.lowering.buffers import shared_layout
 from tl_mma.lowering.descriptor_operands import with_layout
 from tl_mma.lowering.device_pass import Survey, finish_kernel, relax_first_cluster_sync
-from tl_mma.lowering.emitter import Instruction
 from tl_mma.lowering.families import FAMILIES, plan_multiply
-from tl_mma.lowering.multiply import CLEAR_AND_COLUMNS, Multiply, MultiplyError, Plan, Site
+from tl_mma.lowering.multiply import Multiply, MultiplyError, Plan, Site, carried
 from tl_mma.lowering.operand_layouts import withheld_layouts, withholding
 from tl_mma.lowering.records import CALLER, MEMORY_MAP, RECORD, SOURCE_DIGEST, Record
 from tl_mma.lowering.targets import chip_of
+from tl_mma.lowering.teams import renumber_teams
 from tl_mma.lowering.tmem_map import TMEM_TARGET, MemoryMap
 from tl_mma.lowering.tmem_records import Move
 from tl_mma.lowering.uniform_branches import branch_on_warps
@@ -32,6 +32,7 @@ _recorded_plans: ContextVar[list[Plan] | None] = ContextVar("recorded_plans", de
 _stock_infer_layout = tvm_ffi.get_global_func("tl.gemm.infer_layout")
 _stock_lower = tvm_ffi.get_global_func("tl.gemm.lower")
 _stock_pipelined = tilelang._ffi_api.Pipelined
+_stock_first_pass = tilelang.transform.MaterializeKernelLaunch
 _stock_verify_buffers = tilelang.transform.VerifyBufferInit
 _stock_layout_inference = tilelang.transform.LayoutInference
 _stock_merge_shared_memory = tilelang.transform.MergeSharedMemoryAllocations
@@ -69,10 +70,8 @@ def _plan(op: Any, multiply: Multiply, target: Any, bounds: Any) -> Plan:
 
 def _site(op: Any, bounds: Any, thread_index: Any = None) -> Site:
     memory = MemoryMap.from_json(op.annotations[MEMORY_MAP].value) if MEMORY_MAP in op.annotations else None
-    clear, columns = op.clearAccum, None
-    if Instruction.of_call(clear) == CLEAR_AND_COLUMNS:
-        *_, clear, columns = clear.args
-    return Site(op.aRegion, op.bRegion, op.cRegion, clear, thread_index, _threads(bounds), memory, columns)
+    clear, *values = carried(op.clearAccum)
+    return Site(op.aRegion, op.bRegion, op.cRegion, clear, thread_index, _threads(bounds), memory, tuple(values))
 
 
 @tvm_ffi.register_global_func("tl.gemm.infer_layout", override=True)
@@ -121,6 +120,15 @@ def _final_plan(op: Any, multiply: Multiply, layout_map: Any, target: Any, bound
     if (plans := _recorded_plans.get()) is not None and plan not in plans:
         plans.append(plan)
     return plan
+
+
+def _first_pass(*arguments: Any, **options: Any) -> Any:
+    def run(module: Any) -> Any:
+        if lean.is_lean(module):
+            lean.skip_passes()
+        return _stock_first_pass(*arguments, **options)(module)
+
+    return run
 
 
 def _verify_buffers() -> Any:
@@ -190,7 +198,7 @@ def _last_pass() -> Any:
         module = _stock_last_pass()(module)
         for name, function in list(module.functions.items()):
             if "tirx.is_global_func" in function.attrs:
-                module.update_func(name, relax_first_cluster_sync(branch_on_warps(function)))
+                module.update_func(name, relax_first_cluster_sync(renumber_teams(branch_on_warps(function))))
         return module
 
     return run
@@ -210,6 +218,7 @@ def _pipelined(*arguments: Any) -> Any:
 
 
 tilelang._ffi_api.Pipelined = _pipelined
+tilelang.transform.MaterializeKernelLaunch = _first_pass
 tilelang.transform.VerifyBufferInit = _verify_buffers
 tilelang.transform.LayoutInference = _layout_inference
 tilelang.transform.MergeSharedMemoryAllocations = _merge_shared_memory

@@ -131,7 +131,6 @@ def emit(plan: Plan, site: Site) -> None:
     b_tile: SmemTile = plan.b_tile  # type: ignore[assignment]
     issuer, (rows, columns) = tmem.issuer_in(tmem.crew), tmem.c.extents
     crew = CrewThreads.at(site, tmem.crew, (issuer,))
-    clear = block_scales.clear_flag(site) if tmem.scales else site.clear
 
     # Every thread takes the operands' addresses, since that is where TileLang puts its barriers.
     a: Descriptors | Addresses
@@ -151,7 +150,7 @@ def emit(plan: Plan, site: Site) -> None:
         tcgen05_ptx.FENCE_AFTER_SYNC.emit()
         issue = tcgen05_ptx.multiply(atom, a_in_tmem=plan.a_tile is None)
         for step, k in enumerate(range(0, multiply.shape[2], INSTRUCTION_K_BITS // multiply.a.dtype.bits)):
-            accumulate = 1 if k else tvm.tirx.Not(clear).astype("int32")
+            accumulate = 1 if k else tvm.tirx.Not(site.clear).astype("int32")
             for row in range(0, rows, atom.m // tmem.ctas):
                 descriptor, *scales = _description(plan, site, row, step)
                 for column in range(0, columns, atom.n):

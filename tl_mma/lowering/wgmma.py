@@ -1,11 +1,11 @@
 """Hopper: a tile multiply as warpgroup instructions."""
 
-from collections.abc import Callable
+import math
 from functools import cache
+from itertools import product
 from typing import Any
 
 from tilelang import tvm
-from tvm.script.ir_builder import tirx as build
 
 from tl_mma.layouts import MmaAtom, SmemTile, find_atoms
 from tl_mma.lowering import ptx
@@ -14,11 +14,13 @@ from tl_mma.lowering.descriptor_operands import Descriptors, choose_tile
 from tl_mma.lowering.emitter import Expr, Instruction, bind
 from tl_mma.lowering.multiply import Multiply, Plan, Site
 from tl_mma.lowering.waves import check_registers, choose_tiling, usable_atoms
+from tl_mma.lowering.width_tree import Block, repeats
 from tl_mma.schedules import Chip
 
 _FENCE = Instruction("wgmma_fence", "wgmma.fence.sync.aligned;")
 _COMMIT = Instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;")
 _WARPS = 4
+_MOST_LAPS, _LEAST_LOOPED_SUMS = 4, 64 * 192
 
 
 @cache
@@ -27,16 +29,23 @@ def wait(pending: int) -> Instruction:
     return Instruction("wgmma_wait", f"wgmma.wait_group.sync.aligned {pending};")
 
 
+def _text(atom: MmaAtom, majors: tuple[str | None, str], c: str, a: str, b: str, accumulate: str) -> str:
+    """A has no major if it is in registers."""
+    modifiers = [] if atom.a_dtype.is_integer else [1, 1]  # the signs of A and B
+    if atom.allows_mn_major:
+        modifiers += [int(major == "MN") for major in majors if major]
+    return f"{atom.name} {{{c}}}, {', '.join(map(str, [a if majors[0] else f'{{{a}}}', b, accumulate, *modifiers]))};"
+
+
+def _c_kind(atom: MmaAtom) -> str:
+    return ptx.registers("+", atom.c_dtype, atom.m * atom.n // atom.threads)
+
+
 @cache
 def instruction(atom: MmaAtom, a_major: str | None, b_major: str) -> Instruction:
     """Operands: C's registers, A's descriptor (or registers, if it has no major), B's descriptor, accumulate."""
-    modifiers = [] if atom.a_dtype.is_integer else [1, 1]  # the signs of A and B
-    if atom.allows_mn_major:
-        modifiers += [int(major == "MN") for major in (a_major, b_major) if major]
-    a_text, a_kind = ("%1", "l") if a_major else ("{%1}", "r*4")
-    text = f"{atom.name} {{%0}}, {a_text}, %2, %3{''.join(f', {modifier}' for modifier in modifiers)};"
-    c_kind = ptx.registers("+", atom.c_dtype, atom.m * atom.n // atom.threads)
-    return Instruction("wgmma", text, f"{c_kind},{a_kind},l,p")
+    text = _text(atom, (a_major, b_major), "%0", "%1", "%2", "%3")
+    return Instruction("wgmma", text, f"{_c_kind(atom)},{'l' if a_major else 'r*4'},l,p")
 
 
 def plan(multiply: Multiply, chip: Chip, threads: range) -> Plan:
@@ -75,16 +84,19 @@ def _widths(plan: Plan) -> list[MmaAtom]:
     return [each for each in alike if each.n in wanted and each.n < atom.n] + [atom]
 
 
-def _issue_narrowest(atoms: list[MmaAtom], columns: Expr, issue: Callable[[MmaAtom], None]) -> None:
-    """N is a constant of the instruction, so a tree of branches picks one. It runs behind the multiplies before."""
-    half = len(atoms) // 2
-    if not half:
-        return issue(atoms[0])
-    with build.If(columns <= atoms[half - 1].n):
-        with build.Then():
-            _issue_narrowest(atoms[:half], columns, issue)
-        with build.Else():
-            _issue_narrowest(atoms[half:], columns, issue)
+def most_laps(plan: Plan) -> int:
+    """How many laps a loop over K may make, in each leaf of a tree of widths.
+
+    ptxas's time for each wgmma grows with the square of C's registers, and a loop costs nothing behind long ones.
+    """
+    multiply, tiling = plan.multiply, plan.tiling
+    ks, operands = range(0, multiply.shape[2], tiling.atom.k), (multiply.a, multiply.b)
+    is_fixed = all(operand.swizzle_bytes is not None and operand.alignment[1] == 0 for operand in operands)
+    if len(_widths(plan)) == 1 or not is_fixed or math.prod(tiling.wave_shape) < _LEAST_LOOPED_SUMS:
+        return 1
+    tiles: Any = plan.a_tile, plan.b_tile
+    counts = (laps for laps in range(_MOST_LAPS, 1, -1) if len(ks) % laps == 0)
+    return next((laps for laps in counts if all(repeats(tile, ks.stop // laps, ks) for tile in tiles)), 1)
 
 
 def emit(plan: Plan, site: Site) -> None:
@@ -114,20 +126,51 @@ def emit(plan: Plan, site: Site) -> None:
 
     accumulates = tvm.tirx.Not(site.clear).astype("int32")
 
-    def issue(chosen: MmaAtom) -> None:
+    rows, ks = range(0, wave_m, atom.m), range(0, multiply.shape[2] // multiply.laps, atom.k)
+    majors = multiply.a.major if a else None, multiply.b.major
+
+    def c_block(row: int, column: int) -> Expr:
+        return pointer(c, (row, column), atom.m * atom.n // atom.threads, "rw")
+
+    def issue() -> None:
         _FENCE.emit()
-        each = instruction(chosen, multiply.a.major if a else None, multiply.b.major)
-        for k in range(0, multiply.shape[2], atom.k):
-            accumulate = 1 if k else accumulates
-            for row in range(0, wave_m, atom.m):
-                for column in range(0, wave_n, atom.n):
-                    c_block = pointer(c, (row, column), atom.m * chosen.n // atom.threads, "rw")
-                    each.emit(c_block, a_block(row, k), b.at(first_column + column, k), accumulate)
+        for k, row, column in product(ks, rows, range(0, wave_n, atom.n)):
+            operands = c_block(row, column), a_block(row, k), b.at(first_column + column, k), 1 if k else accumulates
+            instruction(atom, *majors).emit(*operands)
         _COMMIT.emit()
 
+    def issue_narrowest(atoms: list[MmaAtom]) -> None:
+        """N is a constant of the instruction, so a tree of branches picks one. It runs behind the multiplies before."""
+        block = Block()
+        sums = [block.operand(_c_kind(atom), c_block(row, 0)) for row in rows]
+        b_lines = block.descriptors("b", b, first_column, ks, multiply.laps)
+        if a:
+            lefts = [
+                [(line, "a") for line in block.descriptors("a", a, first_row + row, ks, multiply.laps)] for row in rows
+            ]
+        else:
+            lefts = [[("", block.operand("r*4", a_block(row, k))) for k in ks] for row in rows]
+
+        def lap(chosen: MmaAtom) -> str:
+            lines, registers = [_FENCE.text], chosen.m * chosen.n // chosen.threads * chosen.c_dtype.bits // 32
+            for step, b_line in enumerate(b_lines):
+                lines.append(b_line)
+                for each, left in zip(sums, lefts, strict=True):
+                    a_line, a_name = left[step]
+                    lines += (
+                        a_line,
+                        _text(chosen, majors, f"{each}[:{registers}]", a_name, "b", "1" if step else "adds"),
+                    )
+            return " ".join(filter(None, [*lines, _COMMIT.text]))
+
+        block.emit(atoms, site.values[0], accumulates, multiply.laps, lap)
+
     # The fence orders register writes before the tensor cores' reads; the pins hold the compiler to that order.
-    pin_registers()
-    _issue_narrowest(_widths(plan), site.columns, issue)
+    if len(atoms := _widths(plan)) > 1:  # one statement, which needs none
+        issue_narrowest(atoms)
+    else:
+        pin_registers()
+        issue()
     if multiply.wait:
         wait(0).emit()
         pin_registers()

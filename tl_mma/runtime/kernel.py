@@ -13,6 +13,7 @@ from tilelang.transform import PassConfigKey
 from tvm.tirx.analysis import undefined_vars
 
 from tl_mma.lowering import seam
+from tl_mma.lowering.lean import LEAN
 from tl_mma.lowering.multiply import Plan
 from tl_mma.lowering.targets import architecture_of, tvm_target
 from tl_mma.runtime import amd, cache, nvidia
@@ -40,9 +41,10 @@ class Kernel:
         out_idx: list[int] | int | None = None,
         pass_configs: dict[str, Any] | None = None,
         compile_flags: list[str] | str | None = None,
+        lean: bool = False,
     ) -> None:
         """`program` is a prim_func, or a `Recipe` for one."""
-        self._program, self.chip = program, chip
+        self._program, self.chip, self._is_lean = program, chip, lean
         self._out_idx = [out_idx] if isinstance(out_idx, int) else out_idx
         self._library: Path | None = None
         self._given_configs = pass_configs or {}
@@ -62,6 +64,7 @@ class Kernel:
                 f"{names.count(name)} of the kernel's parameters are named `{name}`; a traced loop or assignment such "
                 f"as `for {name} in (A, B)` renames them, so move it into a plain Python function"
             )
+        traced = traced.with_attr(LEAN, True) if self._is_lean else traced
         return traced if self._out_idx is None else traced.with_attr("tilelang_out_idx", self._out_idx)
 
     @property
@@ -90,7 +93,7 @@ class Kernel:
 
     def _find_library(self) -> Path:
         program = self._program if self.is_ready else self._program.script(show_meta=True)
-        identity = program, self.chip, self._out_idx, self._given_configs, self._compile_flags
+        identity = program, self.chip, self._out_idx, self._given_configs, self._compile_flags, self._is_lean
         return cache.library(self.name, identity, self.chip.target, lambda: (self.prim_func, self._compiler_configs))
 
     @cached_property

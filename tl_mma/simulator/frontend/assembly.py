@@ -8,7 +8,7 @@ from ..faults import KernelFault
 from ..hardware import mbarriers, warps
 from ..hardware.threads import no_effect
 from ..hardware.values import DType, numpy_type
-from . import amd_instructions, matrix_instructions, operands, scalar_instructions, system_instructions
+from . import amd_instructions, blocks, matrix_instructions, operands, scalar_instructions, system_instructions
 from .closures import Expr, Step, from_bits, step
 from .expressions import Expressions, Node, scalar_type
 
@@ -19,7 +19,9 @@ def decode(e: Expressions, call: Node, text: Node, signature: Node, *arguments: 
     if not text.value:  # only pins registers for the compiler
         return [step(no_effect)]
     try:
-        decoded = _decode(e, operands.parse(e, text.value, signature.value, arguments))
+        names = operands.named(e, signature.value, arguments)
+        is_block = text.value.startswith("{")
+        decoded = _decode_block(e, text.value, names) if is_block else _decode(e, operands.parse(text.value, names))
     except KernelFault as fault:
         quote = "" if fault.detail.endswith("`") else f", in `{text.value}`"
         raise KernelFault(fault.kind, fault.detail + quote) from None
@@ -33,6 +35,16 @@ def _in_register(result: Expr, dtype: DType) -> Expr:
     if result.dtype.itemsize < dtype.itemsize:
         result = replace(result, dtype=numpy_type(f"uint{8 * dtype.itemsize}"), raw=None)
     return from_bits(result.bits(), dtype)
+
+
+def _decode_block(e: Expressions, text: str, names: operands.Names) -> list[Step]:
+    steps: list[Step] = []
+    for condition, line in blocks.lines(text, names):
+        decoded = _decode(e, line)
+        if isinstance(decoded, Expr) or line.guard is not None:
+            raise KernelFault("not modelled", f"a guard or a result of {line.opcode} in a block")
+        steps += [replace(each, guard=condition) for each in decoded]
+    return steps
 
 
 def _decode(e: Expressions, line: operands.Line) -> Expr | list[Step]:

@@ -54,6 +54,9 @@ class Line:
     destination: Operand | None  # a single register that takes the place of `%out`
 
 
+Names = dict[str, Operand]  # `%0` and the other arguments, and the registers of a block
+
+
 def _argument(e: Expressions, entry: str, node: Node) -> Operand:
     """One argument of the wrapper, converted as its C parameter would."""
     match = _ENTRY.fullmatch(entry.strip())
@@ -94,14 +97,18 @@ def as_number(e: Expressions, operand: Operand) -> Expr:
     return value
 
 
-def _operand(text: str, arguments: list[Operand]) -> Operand:
+def _operand(text: str, arguments: Names) -> Operand:
     text = text.strip()
     if text in ("_", "off", "%out", "_|%out"):
         return Operand(text.replace("%", ""), constant(0))
     if text in _SPECIAL_REGISTERS:
         return Operand("r", _SPECIAL_REGISTERS[text])
-    if re.fullmatch(r"%\d+", text) and int(text[1:]) < len(arguments):
-        return arguments[int(text[1:])]
+    if text in arguments:
+        return arguments[text]
+    if (match := re.fullmatch(r"(%\d+)\[:(\d+)]", text)) and (whole := _operand(match[1], arguments)).run:
+        size = int(match[2]) * numpy_type(_SCALAR_TYPES[whole.shape.strip("+=*")]).itemsize
+        if size <= whole.run[1]:
+            return replace(whole, run=(whole.run[0], size))
     if re.fullmatch(r"-?(0x[\da-fA-F]+|0|[1-9]\d*)", text):
         return Operand("n", constant(wrap(int(text, 0), numpy_type("int64"))))
     if re.fullmatch(r"0[fF][\da-fA-F]{8}", text):
@@ -128,14 +135,17 @@ def _list(items: list[Operand]) -> Operand:
     return Operand(f"{{{shapes.pop()}}}", registers([item.run or item.value for item in items]), size, scalars)
 
 
-def parse(e: Expressions, text: str, signature: str, nodes: tuple[Node, ...]) -> Line:
+def named(e: Expressions, signature: str, nodes: tuple[Node, ...]) -> Names:
     entries = signature.split(",") if signature else []
     if len(entries) != len(nodes):
         raise KernelFault("illegal instruction", f"the signature {signature!r} is given {len(nodes)} operands")
+    return {f"%{index}": _argument(e, *pair) for index, pair in enumerate(zip(entries, nodes, strict=True))}
+
+
+def parse(text: str, arguments: Names) -> Line:
     line = _LINE.fullmatch(text.removesuffix(UNTIL_TRUE).strip())
     if line is None:
         raise KernelFault("not modelled", "text that is not exactly one instruction")
-    arguments = [_argument(e, entry, node) for entry, node in zip(entries, nodes, strict=True)]
     guard = None
     if line["guard"]:
         predicate, negated = _operand(line["guard"], arguments), bool(line["negated"])

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 from tilelang import tvm
@@ -165,7 +166,11 @@ class Statements:
 
     def _steps(self, steps: Sequence[Step]) -> Code:
         before, own = self._needs()
-        return sequence([before, *(self._step(each).around(own) for each in self.expressions.checked(steps))])
+        codes = [before]
+        for guard, alike in groupby(self.expressions.checked(steps), lambda each: each.guard):
+            body = sequence([self._step(replace(each, guard=None)) for each in alike])
+            codes.append((body if guard is None else self._branch(guard, body, Code(None), Code(None))).around(own))
+        return sequence(codes)
 
     def _evaluate(self, node: Node) -> Code:
         call = node.value
