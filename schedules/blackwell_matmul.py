@@ -37,7 +37,10 @@ def check(config: "MatmulConfig") -> None:
         config.cluster_shape,
         config.operands,
     )
-    for name, reason in ("ping_pong", "always overlaps tiles"), ("prefetch_steps", "does not prefetch"):
+    unused = {"ping_pong": "always overlaps tiles"} | dict.fromkeys(
+        ("prefetch_steps", "prefetch_kib"), "never prefetches"
+    )
+    for name, reason in unused.items():
         if getattr(config, name):
             raise ValueError(f"{name} is {getattr(config, name)}, but the tcgen05 kernel {reason}; leave it out")
     require_one_of(config.num_consumer, (1, 2), "num_consumer")

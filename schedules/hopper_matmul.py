@@ -23,6 +23,7 @@ _HALF_SM_BYTES = 113 * KIB
 _ROW_BYTES = 128  # the widest swizzle
 _MAX_STAGES = 16
 _MAX_PACKED_STAGES = 32  # their barriers must fit
+_MAX_PREFETCH_KIB = 256  # all the blocks together then ask for most of L2
 _TILE_COST_COLUMNS = 32  # a tile costs as much again as this many of its columns
 
 
@@ -47,6 +48,8 @@ def check(config: "MatmulConfig") -> None:
         require_multiple(tile_n, config.mma_shape[1], "N of block_tile_shape", "N of mma_shape")
     if config.tile_width:
         _check_tile_width(config)
+    if config.prefetch_kib > (most_kib := _MAX_PREFETCH_KIB * (not config.operands.int4_groups)):
+        raise ValueError(f"prefetch_kib is {config.prefetch_kib}, but at most {most_kib} for {config.form}; use less")
     require_one_of(config.blocks_per_sm, (1, 2) if fits_twice(config) else (1,), "blocks_per_sm at this tile and depth")
     if (registers := _accumulator_registers(config)) > (free := _MAX_ACCUMULATOR_REGISTERS[config.num_consumer]):
         raise ValueError(

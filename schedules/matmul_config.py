@@ -60,6 +60,7 @@ class MatmulConfig:
     target: str = "sm_90a"
     instruction: str = ""  # a family; by default the target's own
     tile_width: int = 0  # use only one of `tile_widths` of a tile's columns; these configs share one kernel
+    prefetch_kib: int = 0  # of B's first rows, that each block brings into L2 while the previous kernel finishes
 
     def __post_init__(self) -> None:
         chip = as_chip(self.target)
@@ -70,7 +71,7 @@ class MatmulConfig:
             given[name] = as_extents(given[name], "MNK", name)
         for name in _COUNTS:
             given[name] = as_int(given[name], name)
-        for name in ("prefetch_steps", "tile_width"):
+        for name in ("prefetch_steps", "tile_width", "prefetch_kib"):
             given[name] = as_int(given[name], name, minimum=0)
         for name in ("partitioned_multicast", "swap_ab", "ping_pong", "stream_b", "use_tma"):
             if given[name] not in (False, True):
@@ -158,7 +159,12 @@ class MatmulConfig:
     @property
     def kernel(self) -> "MatmulConfig":
         """The one config that stands for all that share this one's compiled kernel."""
-        return _made(**vars(self) | {"tile_width": self.tile_widths[-1]}) if self.tile_width else self
+        at_run_time = {
+            "tile_width": self.tile_width and self.tile_widths[-1],
+            "prefetch_kib": min(self.prefetch_kib, 1),
+            "num_k_partitions": min(self.num_k_partitions, 2),
+        }
+        return _made(**vars(self) | at_run_time)
 
     @property
     def used_tile(self) -> tuple[int, int]:

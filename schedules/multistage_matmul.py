@@ -14,7 +14,7 @@ from tl_mma.schedules.matmul_problem import FORMS, Form, MatmulProblem
 if TYPE_CHECKING:
     from tl_mma.schedules.matmul_config import MatmulConfig
 
-_FIXED = {"k_group_size": 1, "ping_pong": False, "prefetch_steps": 0, "stream_b": False}
+_FIXED = {"k_group_size": 1, "ping_pong": False, "prefetch_steps": 0, "prefetch_kib": 0, "stream_b": False}
 _MAX_ACCUMULATOR_REGISTERS = 128  # two K groups of operands and the copies' addresses take most of the rest
 _OTHER_REGISTERS = 64
 _REGISTERS_PER_SM = 64 * KIB

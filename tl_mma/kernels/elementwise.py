@@ -12,6 +12,8 @@ from tl_mma.layouts.shifted import fragment_k
 from tl_mma.runtime import jit
 
 ROW_BYTES = 128  # repacked rows are padded to this, which is what one TMA request reads
+PART_COLUMNS = 4  # the rows of partial sums are padded to 16 bytes
+SUMS_IN_FLIGHT = 32  # that one thread loads at once
 _THREADS = 256
 # Bits of an f32. The parts of anything above the largest split would round up to an infinity.
 _SIGN_BIT, _TF32_MASK, _SMALLEST_TF32, _LARGEST_SPLIT = 0x80000000, 0xFFFFE000, 0x2000, 0x7F7FFFFC
@@ -77,26 +79,41 @@ def repack(source_type: TensorType, low_part: bool, in_fragment_order: bool) -> 
     return repack
 
 
-@jit
-def add_partitions(
-    parts_type: TensorType, out_type: TensorType, input_types: tuple[TensorType, ...], epilogue: Epilogue, parts: int
-) -> Any:
-    """out = epilogue(the sum of the parts, in order). Its arguments are the parts, the output, then the inputs."""
-    types = {"parts": parts_type, "out": out_type} | {f"input_{i}": each for i, each in enumerate(input_types)}
+@jit(pass_configs={"tl.disable_safe_memory_legalize": True})  # it clamps its own indices
+def add_partitions(out_type: TensorType, input_types: tuple[TensorType, ...], epilogue: Epilogue, width: int) -> Any:
+    """out = epilogue(the sum of the parts, in order). Its arguments are the output, the inputs, then the parts.
+
+    Those are (part, the output's axes with N in runs of `width`, the run). Each thread takes one run.
+    """
+    types = {"out": out_type} | {f"input_{i}": each for i, each in enumerate(input_types)}
+    at_once = SUMS_IN_FLIGHT // width
 
     @T.prim_func
     def add_partitions() -> None:
         sizes, tensors = declare(types)
-        counts = {axis: sizes[axis] for axis in out_type.axes}
-        elements = math.prod(counts.values())
-        with T.Kernel(T.ceildiv(elements, 128), threads=128) as block:
-            index = block * 128 + T.get_thread_binding()
-            place = _place(index, counts)
-            overlap_launches()
-            if index < elements:
-                total = sum(tensors["parts"].at(place | {"part": part}) for part in range(parts))
-                inputs = [tensors[name].at(place).astype("float32") for name in list(types)[2:]]
-                tensors["out"].buffer[tuple(place[axis] for axis in out_type.axes)] = epilogue([total], inputs)
+        count, runs = T.dynamic("count, runs")
+        parts = T.arg("parts", T.Tensor((count, runs, width), T.float32))
+        row_runs = T.ceildiv(sizes["n"], PART_COLUMNS) * (PART_COLUMNS // width)
+        with T.Kernel(T.ceildiv(runs, 128), threads=128) as block:
+            run = _held(T.min(block * 128 + T.get_thread_binding(), runs - 1))
+            place = _place(run, {axis: sizes[axis] for axis in out_type.axes} | {"n": row_runs})
+            loaded, totals = T.alloc_local((at_once, width), T.float32), T.alloc_local((width,), T.float32)
+            T.clear(totals)
+            overlap_launches(hand_on_first=True)
+            for batch in T.serial(T.ceildiv(count, at_once)):
+                T.clear(loaded)
+                for i in T.unroll(at_once):  # all the loads first: their latency is nearly all of the time
+                    if batch * at_once + i < count:
+                        for j in T.vectorized(width):
+                            loaded[i, j] = parts[batch * at_once + i, run, j]
+                for i in T.unroll(at_once):
+                    for j in T.unroll(width):
+                        totals[j] += loaded[i, j]
+            for j in T.unroll(width):
+                at = place | {"n": place["n"] * width + j}
+                if block * 128 + T.get_thread_binding() < runs and at["n"] < sizes["n"]:
+                    inputs = [tensors[name].at(at).astype("float32") for name in list(types)[1:]]
+                    tensors["out"].buffer[tuple(at[axis] for axis in out_type.axes)] = epilogue([totals[j]], inputs)
 
     return add_partitions
 

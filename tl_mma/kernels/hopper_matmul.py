@@ -43,7 +43,8 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
     gathers = (64 if trades_registers else 32) * (config.operands.block_scaled and config.instruction == "wgmma")
     threads = 128 * config.num_consumer + (128 if trades_registers else 32 + gathers)
     packing: Any = packed_ring(config)
-    lends = bool(packing)
+    lends, form = bool(packing), config.operands
+    only_wgmma_reads = config.instruction == "wgmma" and not (form.block_scaled or form.int4_groups or form.shifted)
     waits = pdl in (PdlLevel.OVERLAP_AT_END, PdlLevel.OVERLAP_AT_BEGINNING)
     leads = pdl == PdlLevel.OVERLAP_AT_END and config.prefetch_steps > 0
 
@@ -54,8 +55,11 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
             if fits_twice(config):
                 T.annotate_min_blocks_per_sm(2)
             stages = config.num_pipeline_stages // config.k_group_size
-            ring = tl_mma.Pipeline(stages, teams=teams, **packing, **problem.slots())
+            ring = tl_mma.Pipeline(stages, teams=teams, only_wgmma_reads=only_wgmma_reads, **packing, **problem.slots())
             problem.allocate()
+            if config.prefetch_kib:  # noqa: SIM102
+                if T.get_thread_binding() < 128 * config.num_consumer:
+                    problem.prefetch_weights()
 
             for team in list(range(teams)):
                 with tl_mma.role("multiply", 128 * config.num_consumer // teams, multiply_registers):

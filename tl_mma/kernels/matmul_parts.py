@@ -35,10 +35,10 @@ class MatmulSpec:
 
 def split_config(config: MatmulConfig, m: int, n: int) -> tuple[MatmulConfig, tuple[int, ...]]:
     """The config to compile, and the kernel's last arguments. A division there would hold up a block's first load."""
-    if not config.tile_width:
-        return config, ()
-    numbers = config.tile_width // config.tile_widths.step, -(-(m if config.swap_ab else n) // config.tile_width)
-    return config.kernel, numbers
+    numbers = []
+    if config.tile_width:
+        numbers += [config.tile_width // config.tile_widths.step, -(-(m if config.swap_ab else n) // config.tile_width)]
+    return config.kernel, (*numbers, *[config.prefetch_kib] * bool(config.prefetch_kib))
 
 
 class Matmul:
@@ -68,8 +68,10 @@ class Matmul:
         if self.config.tile_width:
             width_steps, self.counts[-1] = (T.arg(name, T.dynamic(name)) for name in ("width_steps", "column_tiles"))
             self.columns = self.pitches[self.out.axes[-1]] = width_steps * self.config.tile_widths.step
+        self._prefetch_kib = T.arg("prefetch_kib", T.dynamic("prefetch_kib")) if self.config.prefetch_kib else 0
         # Every split makes the same number of steps. Past the end of K, operands read as zero.
-        self.k_steps = T.ceildiv(self.sizes["k"], self.config.k_step * self.config.k_splits)
+        self._splits = self.config.cluster_shape[2] * self.sizes.get("part", 1)
+        self.k_steps = T.truncdiv(T.ceildiv(self.sizes["k"], self.config.k_step) + self._splits - 1, self._splits)
         self.instruction: Any = self.config.instruction
         self.sum_type = "s32" if self.config.dtype.name == "s8" else "f32"
         self.dtypes = self.config.dtype, self.config.dtype
@@ -139,6 +141,15 @@ class Matmul:
     def weight_sources(self, tile: Place, step: Any) -> dict[str, Any]:
         """Those that the kernel before is unlikely to be writing, and so are worth prefetching."""
         return {"b": self.sources(tile, step)["b"]}
+
+    def prefetch_weights(self) -> None:
+        """With the other blocks, ask L2 for the start of every split of K."""
+        names, part_rows = self.config.operands.right, self.k_steps * self.config.k_step
+        for name in names:
+            matrix = self.operands[name].transposed(self.config.swap_ab).at({})
+            tl_mma.prefetch_rows(
+                matrix, T.ceildiv(self._prefetch_kib, len(names)), parts=self._splits, part_rows=part_rows
+            )
 
     def moved(self, place: Place, columns: Any) -> Place:
         """The place that many of the tile's columns further on."""

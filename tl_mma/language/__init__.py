@@ -15,6 +15,7 @@ from tl_mma.language.int4 import Int4Reader
 from tl_mma.language.macros import method
 from tl_mma.language.mma import mma
 from tl_mma.language.pipeline import Pipeline
+from tl_mma.language.prefetch import prefetch_rows
 from tl_mma.language.roles import role
 from tl_mma.language.shifted import ShiftedReader
 from tl_mma.language.slots import Slot
@@ -53,6 +54,7 @@ __all__ = [
     "minimum",
     "mma",
     "persistent_grid",
+    "prefetch_rows",
     "role",
     "shared_layout",
     "store",

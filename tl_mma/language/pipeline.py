@@ -37,6 +37,7 @@ from tl_mma.lowering.emitter import Expr, bind, unsigned, when
 from tl_mma.schedules.hopper_matmul import SLICE_BYTES
 
 _BARRIER_BYTES = 8
+_WARPGROUP_WARPS = 4
 
 
 class _Cursor:
@@ -117,10 +118,21 @@ class Pipeline:
     With `size_bytes` the ring takes that much shared memory, and has as many stages as fit there, up to `stages`: more,
     the fewer `columns` its slots have at run time. Each is at least `lends_bytes` long, for `lend()`. A multiply
     must then have those columns among its `widths`, since the next stage follows them at once.
+
+    `only_wgmma_reads` promises that nothing else reads a stage inside `consume()`. One warp then frees it for its
+    whole warpgroup: in a cluster of eight, an arrival from every warp would slow the loads by a fifth.
     """
 
     def __init__(
-        self, stages: int, *, teams: Any = 1, ctas: Any = 1, size_bytes: Any = 0, lends_bytes: Any = 0, **slots: Slot
+        self,
+        stages: int,
+        *,
+        teams: Any = 1,
+        ctas: Any = 1,
+        size_bytes: Any = 0,
+        lends_bytes: Any = 0,
+        only_wgmma_reads: Any = False,
+        **slots: Slot,
     ) -> None:
         self._trace, chip = current_trace("Pipeline"), current_target()
         if not chip.has_clusters:
@@ -131,7 +143,7 @@ class Pipeline:
             raise ValueError(f"a stage has its own `{name}`, so a tile cannot take that name; choose another")
         self.stages, self._teams = as_int(stages, "the number of stages"), as_int(teams, "the number of teams")
         require_one_of(ctas, (1, 2), "ctas of a Pipeline")
-        self._ctas = int(ctas)
+        self._ctas, self._only_wgmma_reads = int(ctas), bool(only_wgmma_reads)
         if self._ctas == 2:
             require_pairs("the Pipeline")
         for name, slot in slots.items():
@@ -361,7 +373,12 @@ class Pipeline:
 
     def _release_held(self) -> None:
         with when(self._held[0] >= 0):
-            self._release(self._held[0])
+            if self._only_wgmma_reads and self._peers > 1:
+                peer = lane_index() * _WARPGROUP_WARPS + T.get_thread_binding() // 32 % _WARPGROUP_WARPS
+                at_peer = ptx.PEER_ADDRESS(self._empty(self._held[0]), peer_rank(self._sharing_axes, peer))
+                ptx.ARRIVE_AT_PEER_AS.emit(at_peer, _WARPGROUP_WARPS, peer < self._peers)
+            else:
+                self._release(self._held[0])
         assign(self._held, -1)
 
     def _close(self) -> None:

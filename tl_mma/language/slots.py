@@ -38,7 +38,7 @@ class Slot:
 
     `like` is the global tensor that fills it, which gives its type and storage order, or just a type. `shared_along`
     names the cluster axis (0 or 1) whose blocks all want the same tile, so that it is read once and multicast: a part
-    by each block if `partitioned`, and otherwise all by the first. `evict` is "first" for data that is read only once.
+    by each block if `partitioned`, and otherwise all by each in turn. `evict` is "first" for data that is read only once.
 
     Past the tensor's edge a tile reads as zero, but TMA is three times slower there. With `zero_fill=False`, stored
     rows past the edge are skipped and hold anything: right where they feed only results that are never stored.
@@ -230,11 +230,11 @@ class SlotBuffer:
         if columns is not None and self._heights and ctas == 1:
             step = self._heights.step
             rows_read = T.min(rows, T.ceildiv(T.max(1, columns), step) * step)
-            boxes = self._own_boxes(corner, None, rows_read)
+            boxes = self._own_boxes(corner, None, rows_read, stage)
         else:
             rows_left = self._rows_left(corner) if ctas == 1 else None  # a pair's first block counts bytes for both
             rows_read = self._rows if rows_left is None else T.max(0, T.min(self._rows, rows_left))
-            boxes = self._own_boxes(corner, rows_left)
+            boxes = self._own_boxes(corner, rows_left, None, stage)
         barrier = _expect(barrier, rows_read * (self.size_bytes // rows), ctas)
         for offset_bytes, box in boxes:
             copy = _tma_load(len(box) - 1, self.sharers > 1, ctas)
@@ -263,14 +263,14 @@ class SlotBuffer:
         return extent - start if is_on_grid and not self.slot.zero_fill else None
 
     def _own_boxes(
-        self, corner: Corner, rows_left: Expr | None, height: Expr | None = None
+        self, corner: Corner, rows_left: Expr | None, height: Expr | None = None, stage: Expr = 0
     ) -> Iterator[tuple[Expr, list[Expr]]]:
         """The (offset in the tile, TMA operands) of each box that this block reads, each under its own condition."""
         tile, box_rows = self.tile, self._box_rows
         row_elements = tile.storage_shape[1]
         place = sum(cluster_position(axis) for axis in self.sharing_axes)
         part_rows = self._part_rows if height is None else height // self._parts
-        with when(self._parts == self.sharers or place == 0):
+        with when(self._parts == self.sharers or place == stage % self.sharers):
             for row in self._box_starts:
                 row += place * part_rows if self._parts > 1 else 0
                 with when(rows_left is None or row < rows_left):

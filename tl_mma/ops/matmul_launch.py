@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from tl_mma.kernels.blackwell_matmul import blackwell_matmul
-from tl_mma.kernels.elementwise import add_partitions
+from tl_mma.kernels.elementwise import PART_COLUMNS, SUMS_IN_FLIGHT, add_partitions
 from tl_mma.kernels.epilogue import Epilogue
 from tl_mma.kernels.hopper_matmul import hopper_matmul
 from tl_mma.kernels.matmul_parts import Matmul, MatmulSpec, split_config
@@ -116,11 +116,13 @@ def launch_matrices(
         multiply(spec, out, *inputs)
         return
     *outer, n = out.tensor.shape
-    workspace = out.tensor.new_empty(config.num_k_partitions, *outer, -(-n // 4) * 4, dtype=torch.float32)
+    count, padded_n = config.num_k_partitions, -(-n // PART_COLUMNS) * PART_COLUMNS
+    workspace = out.tensor.new_empty(count, *outer, padded_n, dtype=torch.float32)
     parts = Named(workspace[..., :n], ("part", *out.axes))
-    multiply(replace(spec, out=parts.type(), out_is_aligned=n % 4 == 0), parts)
-    add = add_partitions(parts.type(), out.type(), input_types, options.epilogue, config.num_k_partitions, target=chip)
-    add(*(each.tensor for each in (parts, out, *inputs)))
+    multiply(replace(spec, out=parts.type(), out_is_aligned=n == padded_n), parts)
+    width = PART_COLUMNS if count * PART_COLUMNS <= SUMS_IN_FLIGHT else 1
+    add = add_partitions(out.type(), input_types, options.epilogue, width, target=chip)
+    add(*(each.tensor for each in (out, *inputs)), workspace.view(count, -1, width))
 
 
 def _shifted_form(operands: list[Named], out: Named, inputs: list[Named], options: Options, chip: Chip) -> str | None:
