@@ -71,6 +71,54 @@ def test_the_branches_keep_multiplies_in_flight():
     assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in kernel.disassembly
 
 
+@tl_mma.jit(lean=True)
+def team_gemm(A, B, C, eighths, fault=None):
+    """Two teams take turns at four tiles, whose sums are so many that each width's multiplies are a loop."""
+    n = T.dynamic("n")
+    A: T.Tensor((128, 128), T.bfloat16)
+    B: T.Tensor((n, 128), T.bfloat16)
+    C: T.Tensor((n, 128), T.bfloat16)
+    eighths: T.int32
+    with T.Kernel(1, threads=288):
+        width, weights, out = eighths * 8, tl_mma.transposed(B), tl_mma.transposed(C)
+        ring = tl_mma.Pipeline(3, teams=2, a=tl_mma.Slot((128, 64), A), b=tl_mma.Slot((64, 128), weights))
+        with tl_mma.role("multiply", 128, teams=2) as team:
+            acc = tl_mma.alloc_accumulator((128, 128))
+            for lap in T.serial(2):
+                with ring.turn(team):
+                    for k in T.serial(2):
+                        with ring.consume() as stage:
+                            narrowing = {"columns": width, "widths": (24, 72)}
+                            tl_mma.mma(stage.a, stage.b, acc, clear_accum=k == 0, wait=False, **narrowing)
+                tl_mma.store(acc.read(), out[0, (2 * lap + team) * width], columns=width)
+            if fault is not None:
+                fault()
+        with tl_mma.role("load", 1):
+            for tile in T.serial(4):
+                for k in T.serial(2):
+                    with ring.produce() as stage:
+                        stage.load(A[0, k * 64], stage.a)
+                        stage.load(weights[k * 64, tile * width], stage.b)
+
+
+def test_teams_share_one_copy_of_looped_multiplies(machine):
+    for width in 24, 64, 128:
+        a, b = machine.integers(128, 128), machine.integers(4 * width - 3, 128)
+        c = torch.full_like(b, torch.nan)
+        team_gemm(a, b, c, width // 8, target=machine.target)
+        assert_exact(c, product(b, a.T))
+    kernel = tl_mma.compile(team_gemm, "sm_90a", a, b, c, 3)
+    assert kernel.source.count("m64n72k16") == 4  # one for each 64 rows, in the wrapper and in its one call
+    assert "WARPGROUP.DEPBAR.LE gsb0, 0x4" in kernel.disassembly  # all of a step stays in flight
+
+
+@on("sm_90a")
+def test_teams_cannot_share_a_barrier(machine):
+    a = machine.integers(128, 128)
+    with pytest.raises(ValueError, match=r"teams needs .*sync.* one role for each team"):
+        team_gemm(a, a, a.clone(), 3, fault=lambda: T.evaluate(T.sync_threads(3, 128)), target=machine.target)
+
+
 def test_a_block_outlives_its_peer_s_last_arrival(machine, monkeypatch):
     """On an H100, a relaxed barrier here faulted now and then."""
     a, b, c, _ = operands(machine, 64)

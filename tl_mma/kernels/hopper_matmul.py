@@ -32,10 +32,11 @@ def _wait_once_placed(tile: Place) -> None:
 
 
 # TMA, `store` and the epilogue mind the edges, so nothing needs proving, and Z3 would take most of the lowering.
-@jit(pass_configs={"tl.disable_safe_memory_legalize": True, "arith.z3_rlimit": 1})
+@jit(pass_configs={"tl.disable_safe_memory_legalize": True, "arith.z3_rlimit": 1}, lean=True)
 def hopper_matmul(spec: MatmulSpec) -> Any:
     config, pdl = spec.config, spec.config.pdl_level
     teams = 2 if config.ping_pong else 1
+    team_threads, alike = 128 * config.num_consumer // teams, teams if config.cluster_shape[2] == 1 else 1
     # Several consumers of a large tile need the registers that a loading warpgroup gives up.
     trades_registers = config.num_consumer > 1 and not fits_twice(config)
     load_registers, multiply_registers = REGISTER_BUDGETS[config.num_consumer] if trades_registers else (None, None)
@@ -61,8 +62,9 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                 if T.get_thread_binding() < 128 * config.num_consumer:
                     problem.prefetch_weights()
 
-            for team in list(range(teams)):
-                with tl_mma.role("multiply", 128 * config.num_consumer // teams, multiply_registers):
+            for first_team in list(range(0, teams, alike)):
+                with tl_mma.role("multiply", team_threads, multiply_registers, teams=alike) as in_role:
+                    team = first_team + in_role
                     sums = problem.sums(passes=column_passes(config))
                     for tile in problem.tiles(team, teams):
                         if waits:

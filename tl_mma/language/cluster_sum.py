@@ -38,6 +38,8 @@ class ClusterSum:
         self._trace = current_trace("ClusterSum")
         self._blocks = T.get_cluster_dims()[_AXIS]
         if self._blocks > 1:
+            if self._trace.role and self._trace.role.teams > 1:
+                raise ValueError("a ClusterSum serves one range of threads, not teams; write a role for each")
             self._threads = active_threads(self._trace)
             # In a warp's owner, its barrier says that the parts have come; in the others, that theirs has been read.
             self._barriers = IRBuilder.name("sum_barriers", T.alloc_cluster_barrier([1] * (len(self._threads) // 32)))

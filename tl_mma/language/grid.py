@@ -10,8 +10,8 @@ from tvm.script.ir_builder import tirx as build
 
 from tl_mma.language.cluster import cluster_position
 from tl_mma.language.target import current_target
-from tl_mma.language.trace import assign, computed_once, current_trace, scope, variable
-from tl_mma.layouts.checks import as_int, require_one_of
+from tl_mma.language.trace import as_team, assign, computed_once, current_trace, scope, variable
+from tl_mma.layouts.checks import as_int
 from tl_mma.lowering import ptx
 from tl_mma.lowering.emitter import Expr, bind, unsigned
 from tl_mma.schedules.tile_order import banded_tile
@@ -33,7 +33,7 @@ def persistent_grid(*counts: Expr, cluster: Sequence[int] | int = 1, blocks_per_
     return T.ceildiv(total, T.ceildiv(total, resident)) * x, y, z
 
 
-def tiles(*counts: Expr, band_rows: Expr = 16, team: int = 0, teams: int = 1) -> Iterator[tuple[Expr, ...]]:
+def tiles(*counts: Expr, band_rows: Expr = 16, team: Expr = 0, teams: int = 1) -> Iterator[tuple[Expr, ...]]:
     """Loop over this block's tiles of a (..., M, N) grid of them, and yield each one's indices.
 
     The blocks of a cluster take adjacent tiles, along M for its first axis and N for its second, and make the same
@@ -62,9 +62,9 @@ def tiles(*counts: Expr, band_rows: Expr = 16, team: int = 0, teams: int = 1) ->
         yield tuple(computed_once(position.astype("int32"), "tile_index") for position in indices)
 
 
-def cluster_turns(team: int, teams: int) -> tuple[Any, Expr]:
+def cluster_turns(team: Expr, teams: int) -> tuple[Any, Expr]:
     """A variable that holds the number of this team's first cluster-sized tile, and the distance to each next one."""
-    require_one_of(team, range(as_int(teams, "teams")), "the team")
+    team = unsigned(as_team(team, as_int(teams, "teams")))
     x = T.get_cluster_dims()[0]
     blocks = current_trace("tiles").launch.grid_extents[0]
     clusters = computed_once(unsigned(blocks if current_target().is_amd else ptx.GRID_BLOCKS()) // x, "clusters")

@@ -22,11 +22,13 @@ from tl_mma.language.tensors import as_region
 from tl_mma.language.trace import (
     LentStage,
     active_threads,
+    as_team,
     assign,
     at_scope_exit,
     control_depth,
     current_trace,
     lane_index,
+    running_team,
     variable,
 )
 from tl_mma.layouts.checks import as_int, listed, require_one_of
@@ -197,6 +199,8 @@ class Pipeline:
     def produce(self) -> Iterator[Stage]:
         """Wait for a free stage. Consumers get it once the body has run and its loads or multiplies are done."""
         threads = working_threads(self._trace, "produce()")
+        if running_team(self._trace)[1] > 1:
+            raise ValueError("a role with teams fills a Pipeline, but only one range of threads may; drop its teams")
         self._producers.add(threads)
         self._led["produce"].add(self._leads_pair())
         index = bind(self._filling.stage[0], "stage")
@@ -232,7 +236,8 @@ class Pipeline:
         threads = working_threads(self._trace, "consuming a stage")
         if len(threads) % 32 and not (len(threads) == 1 and has_tensor_memory()):
             raise ValueError(f"{len(threads)} threads consume a stage, but it takes whole warps; use a multiple of 32")
-        self._consumers.add(threads)
+        shifts = range(0, running_team(self._trace)[1] * len(threads), len(threads))
+        self._consumers.update(range(threads.start + shift, threads.stop + shift) for shift in shifts)
         self._led["consume"].add(self._leads_pair())
         index = bind(self._using.stage[0], "stage")
         self._wait(self._full(index), self._using)
@@ -277,19 +282,19 @@ class Pipeline:
         stage.release()
 
     @handshake
-    def turn(self, team: int) -> Iterator[None]:
+    def turn(self, team: Expr) -> Iterator[None]:
         """Wait for the team before, take over the ring where it stopped, and then pass it on. Team 0 goes first.
 
         While one team multiplies, another can write its last tile out.
         """
-        require_one_of(team, range(self._teams), "the team")
+        team = as_team(team, self._teams)
         if not self._turns:
             yield
             return
         cursor, rounds, following = self._using, self._rounds[0], (team + 1) % self._teams
         handover = shared_address(self._handover)
-        with when(team > 0 or rounds > 0):
-            ptx.WAIT.emit(self._full(2 * self.stages + team), (rounds - (team == 0)) & 1)
+        with when(rounds + team > 0):
+            ptx.WAIT.emit(self._full(2 * self.stages + team), (rounds + T.min(team, 1) - 1) & 1)
             position = bind(ptx.LOAD_WORD(handover + unsigned(4 * team)), "position")
             assign(cursor.stage, position >> 1)
             assign(cursor.parity, position & 1)
