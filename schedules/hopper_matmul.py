@@ -96,6 +96,12 @@ def column_passes(config: "MatmulConfig") -> int:
     return 2 if may_halve and 2 * registers > _MAX_ACCUMULATOR_REGISTERS[config.num_consumer] else 1
 
 
+def head_start_steps(config: "MatmulConfig") -> int:
+    """It hides half of a large tile's store. A small tile's steps are too brief to check for it."""
+    is_plain = config.form in ("plain", "gated") and config.dtype.bits >= 16 and config.cluster_shape[2] == 1
+    return 3 if is_plain and _accumulator_registers(config) >= 128 else 0
+
+
 @lru_cache(maxsize=4096)
 def fits_twice(config: "MatmulConfig") -> bool:
     """Whether two blocks fit on an SM, so that the next kernel can start up beside this one."""

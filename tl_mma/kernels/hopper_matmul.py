@@ -12,7 +12,7 @@ from tl_mma.kernels.signature import Place
 from tl_mma.runtime import jit
 from tl_mma.schedules import PdlLevel
 from tl_mma.schedules.chips import REGISTER_BUDGETS
-from tl_mma.schedules.hopper_matmul import column_passes, fits_twice, packed_ring
+from tl_mma.schedules.hopper_matmul import column_passes, fits_twice, head_start_steps, packed_ring
 
 # A launch takes this many steps, so that the next kernel prefetches just as memory would fall idle.
 _LEAD_STEPS = 6
@@ -66,6 +66,7 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                 with tl_mma.role("multiply", team_threads, multiply_registers, teams=alike) as in_role:
                     team = first_team + in_role
                     sums = problem.sums(passes=column_passes(config))
+                    head_start = tl_mma.HeadStart(ring, head_start_steps(config))
                     for tile in problem.tiles(team, teams):
                         if waits:
                             _wait_once_placed(tile)
@@ -74,7 +75,7 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                         problem.start(tile)
                         with ring.turn(team):
                             for step in T.serial(problem.steps(tile)):
-                                with ring.consume() as stage:
+                                with head_start.at(step, problem.steps(tile)), ring.consume() as stage:
                                     sums.add(stage, step == 0, problem.step_start(tile, step))
                         with ring.lend() if lends else nullcontext():
                             sums.finish(tile)

@@ -23,13 +23,14 @@ from tl_mma.language.store import store
 from tl_mma.language.target import current_target
 from tl_mma.language.tensors import transposed
 from tl_mma.language.tiled_mma import TiledMma
-from tl_mma.language.turns import Turns
+from tl_mma.language.turns import HeadStart, Turns
 from tl_mma.lowering.buffers import shared_layout
 
 __all__ = [
     "Accumulator",
     "ClusterSum",
     "CopyRing",
+    "HeadStart",
     "Int4Reader",
     "Operand",
     "Pipeline",

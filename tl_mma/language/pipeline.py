@@ -164,9 +164,7 @@ class Pipeline:
         self._gathered = {name: each for name, each in held.items() if isinstance(each, GatheredSlot)}
         self._tmem_slots = {name: each for name, each in held.items() if isinstance(each, TmemSlot)}
         stage_bytes = sum(slot.size_bytes for slot in self._slots.values())
-        self._stage_count = stage_count = (
-            self._pool.close(self.stages, self._lends_bytes) if self._pool else self.stages
-        )
+        self.depth = self._pool.close(self.stages, self._lends_bytes) if self._pool else self.stages  # at run time
         if not self._pool and self.stages * stage_bytes > chip.shared_bytes_per_block:
             raise ValueError(
                 f"{self.stages} stages of {stage_bytes} bytes do not fit in {chip}'s {chip.shared_bytes_per_block} "
@@ -183,7 +181,7 @@ class Pipeline:
         if self._turns:
             self._handover = IRBuilder.name("handover", T.alloc_shared((self._teams,), "int32", scope="shared"))
             self._rounds = variable("rounds", 0)
-        self._filling, self._using = _Cursor("fill", stage_count, parity=1), _Cursor("use", stage_count, parity=0)
+        self._filling, self._using = _Cursor("fill", self.depth, parity=1), _Cursor("use", self.depth, parity=0)
         self._held = variable("held_stage", -1)  # a stage whose multiplies may still be running
         self._producers: set[range] = set()
         self._gatherers: set[range] = set()  # producers that may work beside another
@@ -221,7 +219,7 @@ class Pipeline:
             raise ValueError("drain() is outside a role, or in a loop or branch; call it last in the producing role")
         if self._peers > 1:
             self._is_drained = True
-            with build.serial(self._stage_count):
+            with build.serial(self.depth):
                 self._wait(self._empty(self._filling.stage[0]), self._filling)
                 self._filling.step()
 

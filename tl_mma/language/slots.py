@@ -38,7 +38,7 @@ class Slot:
 
     `like` is the global tensor that fills it, which gives its type and storage order, or just a type. `shared_along`
     names the cluster axis (0 or 1) whose blocks all want the same tile, so that it is read once and multicast: a part
-    by each block if `partitioned`, and otherwise all by each in turn. `evict` is "first" for data that is read only once.
+    by each block if `partitioned`, and otherwise all by each in turn. `evict` is "first" for data that is read once.
 
     Past the tensor's edge a tile reads as zero, but TMA is three times slower there. With `zero_fill=False`, stored
     rows past the edge are skipped and hold anything: right where they feed only results that are never stored.

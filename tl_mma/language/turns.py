@@ -1,17 +1,35 @@
-"""Making the warpgroups of a role take turns."""
+"""Making the warpgroups of a role take turns, or one of them wait for the rest."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import tilelang.language as T
 from tvm.script.ir_builder import tirx as build
 
 from tl_mma.language.control import handshake
-from tl_mma.language.trace import active_threads, current_trace, warp_index
+from tl_mma.language.trace import Role, active_threads, current_trace, warp_index
+from tl_mma.layouts.checks import as_int
 from tl_mma.lowering.emitter import Expr, bind, when
+
+if TYPE_CHECKING:
+    from tl_mma.language.pipeline import Pipeline
 
 _WARPGROUP = 128
 _MOST_WARPGROUPS = 4
 _BARRIERS = 16  # TileLang takes named barriers from the first upwards, so these come from the last downwards
+
+
+def _warpgroups_of_role(what: str) -> tuple[Role, range]:
+    trace = current_trace(what)
+    threads = active_threads(trace)
+    if trace.role is None or threads != trace.role.threads or len(threads) % _WARPGROUP:
+        raise ValueError(
+            f"{what} was made on threads {threads.start} to {threads.stop - 1}, but orders the warpgroups of a "
+            f"role; make it at the top of a role whose threads are a multiple of {_WARPGROUP}"
+        )
+    if trace.role.teams > 1 and len(threads) > _WARPGROUP:
+        raise ValueError(f"{what} was made in a role with teams, which would share its barriers; write a role for each")
+    return trace.role, range(threads.start // _WARPGROUP, threads.stop // _WARPGROUP)
 
 
 class Turns:
@@ -22,21 +40,10 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        trace = current_trace("Turns")
-        threads = active_threads(trace)
-        if trace.role is None or threads != trace.role.threads or len(threads) % _WARPGROUP:
-            raise ValueError(
-                f"Turns was made on threads {threads.start} to {threads.stop - 1}, but orders the warpgroups of a "
-                f"role; make it at the top of a role whose threads are a multiple of {_WARPGROUP}"
-            )
-        self._groups = len(threads) // _WARPGROUP
+        role, groups = _warpgroups_of_role("Turns")
+        self._groups, first, last = len(groups), groups[0], groups[-1]
         if self._groups == 1:
             return
-        if trace.role.teams > 1:
-            raise ValueError(
-                "Turns was made in a role with teams, which would share its barriers; write a role for each"
-            )
-        first, last = threads.start // _WARPGROUP, threads.stop // _WARPGROUP - 1
         group = bind(warp_index() // 4, "warpgroup")
         self._own = _barrier(group)
         self._next = _barrier(T.Select(group == last, first, group + 1))
@@ -47,7 +54,7 @@ class Turns:
             with when(group == first):
                 self._wait()
 
-        trace.role.at_exit.append(collect_last_turn)
+        role.at_exit.append(collect_last_turn)
 
     @handshake
     def take(self) -> Iterator[None]:
@@ -63,6 +70,32 @@ class Turns:
 
     def _pass_on(self) -> None:
         build.evaluate(T.named_barrier_arrive(self._next, 2 * _WARPGROUP))
+
+
+class HeadStart:
+    """Holds a role's last warpgroup back while the others make a tile's last `steps` steps of a ring.
+
+    They then store their rows while it multiplies, and start their next tile while it stores.
+    """
+
+    def __init__(self, ring: "Pipeline", steps: int) -> None:
+        self._groups, self._ring = _warpgroups_of_role("HeadStart")[1], ring
+        self._steps = min(as_int(steps, "the steps of a head start", 0), ring.stages - 1)
+
+    @handshake
+    def at(self, step: Expr, count: Expr) -> Iterator[None]:
+        """Around the `consume()` of each of a tile's `count` steps."""
+        if len(self._groups) == 1 or not self._steps:
+            yield
+            return
+        barrier, threads = _barrier(self._groups[0]), len(self._groups) * _WARPGROUP
+        # The last warpgroup holds one stage as it waits. With a short tile, the others could arrive twice meanwhile.
+        is_last, is_long = warp_index() // 4 == self._groups[-1], count >= self._ring.stages
+        with when(step == T.Select(T.And(is_last, is_long), count - T.min(self._steps, self._ring.depth - 1), -1)):
+            build.evaluate(T.sync_threads(barrier, threads))
+        yield
+        with when(step == T.Select(T.And(T.Not(is_last), is_long), count - 1, -1)):
+            build.evaluate(T.named_barrier_arrive(barrier, threads))
 
 
 def can_sync_warpgroups() -> bool:
