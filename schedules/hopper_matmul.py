@@ -102,6 +102,12 @@ def head_start_steps(config: "MatmulConfig") -> int:
     return 3 if is_plain and _accumulator_registers(config) >= 128 else 0
 
 
+def loops_for_each_width(config: "MatmulConfig") -> bool:
+    """A narrow tile's steps are so brief that branching to the width's instruction in each would hold them up."""
+    is_narrow = config.block_tile_shape[1] <= 128 and _accumulator_registers(config) <= 64
+    return bool(config.tile_width) and config.form == "plain" and is_narrow
+
+
 @lru_cache(maxsize=4096)
 def fits_twice(config: "MatmulConfig") -> bool:
     """Whether two blocks fit on an SM, so that the next kernel can start up beside this one."""

@@ -63,6 +63,22 @@ def test_one_kernel_serves_every_width(machine, size_bytes, lends_bytes):
         check_guard()
 
 
+@tl_mma.jit
+def width_taken(Taken, columns):
+    Taken: T.Tensor((1,), T.int32)
+    columns: T.int32
+    with T.Kernel(1, threads=1):
+        for width in tl_mma.narrowest(columns, (72, 8, 96, 40, 8)):
+            Taken[0] += width
+
+
+def test_only_the_narrowest_body_that_covers_the_columns_runs(machine):
+    for columns, width in {0: 8, 8: 8, 9: 40, 40: 40, 41: 72, 73: 96, 500: 96}.items():
+        taken = torch.zeros(1, dtype=torch.int32, device=machine.device)
+        width_taken(taken, columns, target=machine.target)
+        assert taken.item() == width
+
+
 def test_the_branches_keep_multiplies_in_flight():
     a, b, c = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((64, 320), (64, 320), (64, 64)))
     kernel = tl_mma.compile(strip_gemm, "sm_90a", a, b, c, 2, 52 * KIB, 8 * KIB)

@@ -47,7 +47,7 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
     lends, form = bool(packing), config.operands
     only_wgmma_reads = config.instruction == "wgmma" and not (form.block_scaled or form.int4_groups or form.shifted)
     waits = pdl in (PdlLevel.OVERLAP_AT_END, PdlLevel.OVERLAP_AT_BEGINNING)
-    leads = pdl == PdlLevel.OVERLAP_AT_END and config.prefetch_steps > 0
+    leads = pdl == PdlLevel.OVERLAP_AT_END and config.prefetch_steps + config.prefetch_kib > 0
 
     @T.prim_func
     def matmul() -> None:
@@ -74,9 +74,10 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                             T.pdl_trigger()
                         problem.start(tile)
                         with ring.turn(team):
-                            for step in T.serial(problem.steps(tile)):
-                                with head_start.at(step, problem.steps(tile)), ring.consume() as stage:
-                                    sums.add(stage, step == 0, problem.step_start(tile, step))
+                            for _ in sums.copies():
+                                for step in sums.loop(problem.steps(tile)):
+                                    with head_start.at(step, problem.steps(tile)), ring.consume() as stage:
+                                        sums.add(stage, step == 0, problem.step_start(tile, step))
                         with ring.lend() if lends else nullcontext():
                             sums.finish(tile)
 

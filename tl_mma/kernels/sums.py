@@ -8,6 +8,7 @@ import tilelang.language as T
 
 from tl_mma import language as tl_mma
 from tl_mma.kernels.signature import Place
+from tl_mma.schedules.hopper_matmul import loops_for_each_width
 
 if TYPE_CHECKING:
     from tl_mma.kernels.matmul_parts import Matmul
@@ -23,6 +24,7 @@ class Sums:
         self, matmul: "Matmul", tiled: tl_mma.TiledMma | None = None, passes: int = 1, widths: Sequence[int] = ()
     ) -> None:
         self._widths = widths or matmul.config.tile_widths  # of the instructions that `matmul.columns` chooses among
+        self._has_loop_for_each_width, self._width = loops_for_each_width(matmul.config), 0
         self._matmul, self._tiling, form = matmul, tiled.tiling if tiled else None, matmul.config.operands
         self._shape = shape = matmul.tile_shape[0], matmul.tile_shape[1] // passes
         results = range(form.results)
@@ -37,6 +39,19 @@ class Sums:
         self._clear_totals()
         for factor in self._factors[max(self._totals)]:
             T.evaluate(T.clear(factor))
+
+    def copies(self) -> Iterator[None]:
+        """Around the K loop, which is then traced once, or once for each width."""
+        if self._has_loop_for_each_width:
+            for width in tl_mma.narrowest(self._matmul.columns, self._widths):
+                self._width = width
+                yield
+        else:
+            yield
+
+    def loop(self, steps: Any) -> Any:
+        """Unrolled, the copies would be slow to compile and no faster."""
+        return T.unroll(steps, unroll_factor=1) if self._has_loop_for_each_width else T.serial(steps)
 
     def clear(self) -> None:
         """In place of a `first` step."""
@@ -73,7 +88,7 @@ class Sums:
         instruction = None if self._tiling else self._matmul.instruction
         options: Any = {"instruction": instruction, "tiling": self._tiling, "wait": False}
         if self._matmul.columns is not None:
-            options |= {"columns": self._matmul.columns, "widths": self._widths}
+            options |= {"columns": self._width or self._matmul.columns, "widths": self._widths}
         tl_mma.mma(a, b, self._sums[result], clear_accum=clear, **options)
 
     def factors(self, tiles: Any, start: Place, first_column: int = 0) -> list[Any]:

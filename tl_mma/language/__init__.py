@@ -14,6 +14,7 @@ from tl_mma.language.halved_tiles import halved_tiles
 from tl_mma.language.int4 import Int4Reader
 from tl_mma.language.macros import method
 from tl_mma.language.mma import mma
+from tl_mma.language.narrowest import narrowest
 from tl_mma.language.pipeline import Pipeline
 from tl_mma.language.prefetch import prefetch_rows
 from tl_mma.language.roles import role
@@ -54,6 +55,7 @@ __all__ = [
     "method",
     "minimum",
     "mma",
+    "narrowest",
     "persistent_grid",
     "prefetch_rows",
     "role",

@@ -183,6 +183,7 @@ class Pipeline:
             self._rounds = variable("rounds", 0)
         self._filling, self._using = _Cursor("fill", self.depth, parity=1), _Cursor("use", self.depth, parity=0)
         self._held = variable("held_stage", -1)  # a stage whose multiplies may still be running
+        self._freeing = self._find_peer() if self._only_wgmma_reads else (0, 0)
         self._producers: set[range] = set()
         self._gatherers: set[range] = set()  # producers that may work beside another
         self._consumers: set[range] = set()
@@ -374,14 +375,23 @@ class Pipeline:
         else:
             ptx.ARRIVE_AT_PEER.emit(ptx.PEER_ADDRESS(barrier, peer_rank(axes, lane)), lane < peers)
 
+    def _find_peer(self) -> tuple[Expr, Expr]:
+        """The first empty barrier that this thread arrives at for its warpgroup, and the first stage that it frees."""
+        peer = lane_index() * _WARPGROUP_WARPS + T.get_thread_binding() // 32 % _WARPGROUP_WARPS
+        empty, first = self._empty(0), T.Select(peer < self._peers, 0, self.stages)
+        if self._peers > 1:
+            empty = bind(ptx.KEEP(ptx.PEER_ADDRESS(empty, peer_rank(self._sharing_axes, peer))), "peer_empty")
+        return empty, bind(ptx.KEEP(first).astype("int32"), "first_freed")
+
     def _release_held(self) -> None:
-        with when(self._held[0] >= 0):
-            if self._only_wgmma_reads and self._peers > 1:
-                peer = lane_index() * _WARPGROUP_WARPS + T.get_thread_binding() // 32 % _WARPGROUP_WARPS
-                at_peer = ptx.PEER_ADDRESS(self._empty(self._held[0]), peer_rank(self._sharing_axes, peer))
-                ptx.ARRIVE_AT_PEER_AS.emit(at_peer, _WARPGROUP_WARPS, peer < self._peers)
-            else:
-                self._release(self._held[0])
+        held = self._held[0]
+        if self._only_wgmma_reads:  # with no branch, and little to work out: a narrow tile's steps wait for this
+            empty, frees = self._freeing
+            arrive = ptx.ARRIVE_AT_PEER_AS if self._peers > 1 else ptx.ARRIVE_AS
+            arrive.emit(empty + unsigned(held * _BARRIER_BYTES), _WARPGROUP_WARPS, held >= frees)
+        else:
+            with when(held >= 0):
+                self._release(held)
         assign(self._held, -1)
 
     def _close(self) -> None:

@@ -15,6 +15,7 @@ PEER_ADDRESS = Instruction("peer_address", "mapa.shared::cluster.u32 %out, %0, %
 # Taken through a shuffle, a warp's index is known to be uniform, and what follows from it uses uniform registers.
 WARP_INDEX = Instruction("warp_index", "shfl.sync.idx.b32 %out, %0, 0, 31, 0xffffffff;", "r", "int32")
 BROADCAST = Instruction("broadcast", WARP_INDEX.text, "r", "uint32")
+KEEP = Instruction("keep", "shfl.sync.bfly.b32 %out, %0, 0, 31, 0xffffffff;", "r", "uint32")  # a lane's own value
 GRID_BLOCKS = Instruction("grid_blocks", "mov.u32 %out, %nctaid.x;", "", "uint32")  # spares working it out again
 ELECT = Instruction("elect", "elect.sync _|%out, 0xffffffff;", "", "bool")
 SYNC_WARP = Instruction("sync_warp", "bar.warp.sync 0xffffffff;")
@@ -26,6 +27,7 @@ CLUSTER_WAIT = Instruction("cluster_wait", "barrier.cluster.wait;")
 WAIT = Instruction("wait", "mbarrier.try_wait.parity.shared::cta.b64 %out, [%0], %1; // until true", "r,r")
 ARRIVE = Instruction("arrive", "@%1 mbarrier.arrive.shared::cta.b64 _, [%0];", "r,p")
 ARRIVE_AT_PEER = Instruction("arrive_at_peer", "@%1 mbarrier.arrive.shared::cluster.b64 _, [%0];", "r,p")
+ARRIVE_AS = Instruction("arrive_as", "@%2 mbarrier.arrive.shared::cta.b64 _, [%0], %1;", "r,r,p")
 ARRIVE_AT_PEER_AS = Instruction("arrive_at_peer_as", "@%2 mbarrier.arrive.shared::cluster.b64 _, [%0], %1;", "r,r,p")
 EXPECT_BYTES = Instruction("expect_bytes", "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;", "r,r")
 

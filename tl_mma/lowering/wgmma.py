@@ -167,7 +167,8 @@ def emit(plan: Plan, site: Site) -> None:
 
     # The fence orders register writes before the tensor cores' reads; the pins hold the compiler to that order.
     if len(atoms := _widths(plan)) > 1:  # one statement, which needs none
-        issue_narrowest(atoms)
+        is_known = isinstance(columns := site.values[0], tvm.tirx.IntImm)
+        issue_narrowest([next((each for each in atoms if each.n >= columns.value), atom)] if is_known else atoms)
     else:
         pin_registers()
         issue()
