@@ -18,6 +18,7 @@ from benchmarks import families
 from benchmarks.case import FRESH_SHAPES
 from tl_mma.runtime.timing import race, rotated
 
+NEAR_FLOOR = 1.1
 FAMILIES = {
     name: family
     for module in pkgutil.iter_modules(families.__path__)
@@ -73,13 +74,15 @@ def measure(case):
 
 def report(title, selected):
     print(f"\n{title:<34}{'floor':>9}{'tl_mma':>9}{'ratio':>7}  peers (microseconds)")
-    ratios = []
+    ratios, near_floor = [], []
     for case in selected:
         ours, peers = measure(case)
         ratios.append(min(peers.values()) / ours)
+        near_floor.append(ours <= NEAR_FLOOR * case.floor_us)
         others = ", ".join(f"{name} {time:.1f}" for name, time in peers.items())
         print(f"{case.name:<34}{case.floor_us:9.1f}{ours:9.1f}{ratios[-1]:7.3f}  {others}", flush=True)
-    print(f"{title}: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}")
+    print(f"{title}: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}", end="")
+    print(f"; {sum(near_floor)} of {len(ratios)} within {NEAR_FLOOR - 1:.0%} of the floor")
 
 
 def main():

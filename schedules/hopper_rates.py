@@ -23,10 +23,16 @@ class Rates:
     store_us_per_element: float = 3.55e-05
     cluster_sum_us: float = 0.277
     cluster_sum_us_per_byte: float = 2.69e-05
+    cluster_part_us: float = 1e-03  # for each block past the second, whose part the owner adds in its turn
+    add_partitions_us: float = 1.5
+    partition_bytes_per_us: float = 2.92e06
     memory_bytes_per_us: float = 2.92e06
+    prefetch_share: float = 0.5  # of the prefetched bytes, those that come while memory would be idle
     imbalance_exponent: float = 0.107
+    idle_sms_exponent: float = 1e-06  # few blocks may all land in a few groups of SMs, whose links are then the limit
     l2_bytes_per_us: float = 1.77e07
     l2_slice_bytes_per_us: float = 1e09  # requests that SMs of one group make together reach the slices once
+    sm_groups: float = 8
     drift_steps: float = 1e09  # after this many, blocks have drifted too far apart for that; sooner with a deep ring
     # Random data draws more than the card's 700 W, so a long product takes as long as its energy does.
     energy_us_per_flop: float = 6.8e-10
@@ -46,6 +52,38 @@ class Rates:
 
 FEW_ROWS_OR_QUANTISED = Rates()
 MANY_ROWS = Rates(
+    launch_us=0.572,
+    cold_start_us=0.238,
+    cluster_start_us=0.609,
+    cycles_per_us=1.57e03,
+    lone_consumer_cycles=0.122,
+    sm_bytes_per_us=1.71e05,
+    load_latency_us=0.978,
+    tile_us=0.623,
+    transposed_store_factor=1.15,
+    half_sector_factor=1.04,
+    dispatch_cycles=1.06,
+    store_us_per_element=4.02e-05,
+    cluster_sum_us=1.07,
+    cluster_sum_us_per_byte=1.95e-06,
+    cluster_part_us=0.0923,
+    add_partitions_us=1.08,
+    partition_bytes_per_us=2.22e06,
+    memory_bytes_per_us=3.01e06,
+    prefetch_share=0.0455,
+    imbalance_exponent=0.195,
+    idle_sms_exponent=0.19,
+    l2_bytes_per_us=4.83e07,
+    l2_slice_bytes_per_us=5.38e06,
+    sm_groups=2.96,
+    drift_steps=4.56e03,
+    energy_us_per_flop=5.28e-10,
+    energy_us_per_shared_byte=1.76e-08,
+    energy_us_per_l2_byte=4.38e-10,
+    step_sharpness=5.98,
+    total_sharpness=4.71,
+)
+WITHOUT_LARGE_CLUSTERS = Rates(  # fitted to kernels that share a tile among at most four blocks
     launch_us=1.29,
     cluster_start_us=0.251,
     cycles_per_us=1.63e03,
@@ -87,7 +125,7 @@ INT4_WEIGHTS = Rates(  # fitted apart, to shapes of the int4 benchmark
     tile_us=0.0593,
 )
 MISALIGNED = replace(  # L2 no longer merges the requests of neighbouring SMs
-    MANY_ROWS,
+    WITHOUT_LARGE_CLUSTERS,
     shifted_row_bytes=105,
     sm_bytes_per_us=3.93e05,
     l2_bytes_per_us=1.13e07,
@@ -95,7 +133,7 @@ MISALIGNED = replace(  # L2 no longer merges the requests of neighbouring SMs
     transposed_store_factor=3.77,
 )
 SHIFTED = replace(
-    MANY_ROWS,
+    WITHOUT_LARGE_CLUSTERS,
     launch_us=0.891,
     cold_start_us=1.28,
     cluster_start_us=0.101,
@@ -122,4 +160,6 @@ def rates_for(problem: MatmulProblem) -> Rates:
         return SHIFTED
     if problem.misalignment and problem.m > FEW_ROWS:
         return MISALIGNED
-    return MANY_ROWS if problem.dtype.bits > 8 and (problem.m > FEW_ROWS or problem.groups) else FEW_ROWS_OR_QUANTISED
+    if problem.dtype.bits > 8 and problem.groups:
+        return WITHOUT_LARGE_CLUSTERS
+    return MANY_ROWS if problem.dtype.bits > 8 and problem.m > FEW_ROWS else FEW_ROWS_OR_QUANTISED
