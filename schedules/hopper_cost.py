@@ -108,7 +108,7 @@ class _Work:
         config, rates = self.config, self.rates
         consumers = min(self.rounds, 2) if config.ping_pong else config.num_consumer
         is_alone = consumers * self.blocks_per_sm == 1 and self.tile_n > 64
-        # An instruction takes N / 2 cycles, or as long as its operands take to leave shared memory at 128 bytes a cycle.
+        # One takes N / 2 cycles, or as long as its operands take to leave shared memory at 128 bytes a cycle.
         cycles = max(self.tile_n / 2, self.operand_bytes / 128) + rates.lone_consumer_cycles * is_alone
         step_cycles = self.instructions * cycles + rates.dispatch_cycles * (bool(config.tile_width) and consumers == 1)
         limits = [

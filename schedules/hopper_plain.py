@@ -110,6 +110,8 @@ def _some_rows(problem: MatmulProblem) -> Iterator[Shape]:
         if swap and cluster[:2] == (1, 1):  # neighbours then read the same weights, which leave memory only once
             fields["band_rows"] = 1
         yield _narrowed(tile, cluster_shape=cluster, swap_ab=swap, most_stages=stages, **fields)
+    if FORMS[problem.form].promotes:  # its sums take twice the registers
+        yield _narrowed((128, 64), **_prefetch(problem))
     for tile, cluster, swap, stages in _IN_PARTITIONS:
         most = min(8, _most_partitions(problem), _at_once(problem, tile, cluster, swap))
         fields = _prefetch(problem) | {"swap_ab": swap, "most_stages": stages, "partitioned_multicast": not swap}
