@@ -85,6 +85,7 @@ def first_calls(with_stock):
         calls["4096x4096x4096"] = tl_mma.matmul, a, a
         calls |= {f"{m}x{n}x{k}": (tl_mma.matmul, square[:m, :k], square[:n, :k].T) for m, n, k in COMPILED_SHAPES}
         for name, (function, *arguments) in calls.items():
+            gc.collect()  # or the sweep of all that was imported would land on one contestant
             torch.cuda.synchronize()
             start = time.perf_counter()
             function(*arguments)

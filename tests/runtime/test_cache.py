@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from tilelang.contrib import nvcc
 
 import tl_mma
 from tl_mma.runtime import Kernel, cache, cuda_headers, nvidia
-from tl_mma.schedules import as_chip
+from tl_mma.schedules import MatmulConfig, as_chip
 
 ROOT = Path(__file__).parents[2]
 
@@ -163,6 +164,9 @@ def test_trimmed_headers_give_the_same_machine_code():
     with tl_mma.runtime.devices.intercepted_by(collector := tl_mma.runtime.ahead.Collector(as_chip("sm_90a"))):
         tl_mma.matmul(x, x, bias=x[0, 0, 0], activation="gelu")
         tl_mma.attention(x, x, x)
+        tl_mma.matmul(x.half(), x.half(), config=MatmulConfig((128, 64, 64), dtype="f16", num_k_partitions=2))
+        small, scale = x[0, 0].to(torch.float8_e4m3fn), x.new_empty((), dtype=torch.float32)
+        tl_mma.scaled_matmul(small, small.T, scale, scale)
     for kernel in collector.kernels:
         options = nvcc.default_compile_options()
         shortest, its_options = next(cuda_headers.trimmed(kernel.source))
@@ -170,7 +174,7 @@ def test_trimmed_headers_give_the_same_machine_code():
             nvidia.disassembly(bytes(nvcc.compile_cuda(source, "cubin", "sm_90a", options + more)))
             for source, more in ((shortest, its_options), (kernel.source, []))
         )
-        assert "MMA" in whole
+        assert re.search("MMA|F2F", whole)
         assert trimmed == whole
 
 

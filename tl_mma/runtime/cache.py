@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -16,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import tilelang
-import tvm_ffi
 from tilelang import env
 from tilelang.backend.module import create_backend_context
 from tilelang.contrib.cc import get_cplus_compiler
@@ -24,7 +22,7 @@ from tilelang.jit.adapter.kernel_cache import TVMFFIKernelCache
 
 from tl_mma.lowering.records import source_digest
 from tl_mma.lowering.targets import tvm_target
-from tl_mma.runtime import nvidia
+from tl_mma.runtime import host_stub, nvidia
 
 logger = logging.getLogger("tl_mma")
 tracing_lock = threading.RLock()  # a jit function's tracer keeps state that threads would share
@@ -34,23 +32,10 @@ _speakers: dict[str, threading.Timer] = {}  # one warns for all the like kernels
 _SOURCE_DIGEST = source_digest("layouts", "schedules", "lowering", "language", "kernels", "runtime")
 
 
-def _device_code_as_text(module: Any, is_system_library: bool, prefix: str, folder: str) -> str:
-    """TVM's C file that carries the device code, with a string for its list of numbers, which is slow to parse."""
-
-    def as_string(array: re.Match[str]) -> str:
-        return '[] = "' + "".join(array[1].replace(",", " ").split()).replace("0x", "\\x") + '"'
-
-    source = tvm_ffi.get_global_func("runtime.ModulePackImportsToC")(module, is_system_library, prefix)
-    path = Path(folder, "device_code.c")
-    path.write_text(re.sub(r"\[\d+\] = \{([^}]*)\}", as_string, source))
-    return str(path)
-
-
 class _Store(TVMFFIKernelCache):
     @staticmethod
     def _get_export_kwargs(kernel: Any) -> dict[str, Any]:
-        # The macro makes <math.h> C's own. The stub needs nothing from <cmath>, which is half of its compile time.
-        return {"options": ["-D_GLIBCXX_INCLUDE_NEXT_C_HEADERS"], "fpack_imports": _device_code_as_text}
+        return dict(kernel.export_options)
 
 
 _store = _Store()
@@ -130,15 +115,22 @@ def library(name: str, identity: object, target: str, program: Callable[[], tupl
             f"{name} for {target} is not in the cache at {env.TILELANG_CACHE_DIR}, and compiling it needs {missing}, "
             "which was not found; install it, or fill the cache on another machine with tl_mma.ahead_of_time"
         )
-    with _announcing(name, target), nvidia.compiling_trimmed():
-        prim_func, pass_configs = program()
-        kernel = tilelang.JITKernel(
-            prim_func, pass_configs=pass_configs, from_database=True, backend_context=_backend(target)
-        )
-        kernel._set_adapter(kernel._compile_and_create_adapter(prim_func, None))  # the constructor's way is not quiet
+    with host_stub.built_meanwhile(_backend(target)) as (backend, export_options):
+        with _announcing(name, target), nvidia.compiling_trimmed():
+            prim_func, pass_configs = program()
+            kernel = tilelang.JITKernel(
+                prim_func, pass_configs=pass_configs, from_database=True, backend_context=backend
+            )
+            # The constructor's way is not quiet.
+            kernel._set_adapter(kernel._compile_and_create_adapter(prim_func, None))
+        kernel.export_options = export_options
+        return _publish(f"{key}-{compiler}", kernel)
+
+
+def _publish(name: str, kernel: Any) -> Path:
     if env.is_cache_enabled():
         with suppress(OSError):
-            entry = Path(_store._publish_kernel_to_disk(f"{key}-{compiler}", kernel))
+            entry = Path(_store._publish_kernel_to_disk(name, kernel))
             if _store._verify_cache_dir_integrity(str(entry)):
                 return entry / _store.kernel_lib_path
     folder = tempfile.mkdtemp(dir=_private_folder().name)

@@ -16,6 +16,8 @@ _STRUCTURE = re.compile(  # text, a directive, a macro that declares functions, 
 _NAME = re.compile(r"\b[A-Za-z_]\w*")
 _DECORATION = re.compile(r"template\s*<(?:[^<>]|<[^<>]*>)*>|\b(?:alignas|__\w*align__|decltype)\s*\([^()]*\)")
 _DECLARED = re.compile(r"\b(?:struct|class|union|enum(?: class)?)\s+(\w+)|(\w+)\s*(?:<[^()=]*>\s*)?[(=;\[]")
+# An instruction takes only the address, and the fp8 types would bring in all of CuTe's.
+_FP8_OPERAND = re.compile(r'("s", \(&\(\(\()fp8_e\d_t(?=\*\))')
 _TEMPLATES = "tl_templates/cuda/"
 
 # What TileLang's declarations take from other libraries, by the names that give each away.
@@ -35,6 +37,13 @@ _ALWAYS = ("cstdint", "cstdio", "type_traits", "math_constants.h")
 
 # nvcc puts cuda_runtime.h before every source, and with it <cmath> and the host's API. Its guard keeps it out.
 _WITHOUT_RUNTIME = "-D__CUDA_RUNTIME_H__"
+# Likewise the guards of what device_functions.h brings in, each with the names that need it.
+_SELDOM_NEEDED = {
+    r"\w*[aA]tomic\w*": ["DEVICE_ATOMIC_FUNCTIONS", *(f"SM_{chip}_ATOMIC_FUNCTIONS" for chip in (20, 32, 35, 60))],
+    r"__(?:ld|st|funnelshift_)\w\w?": ["SM_32_INTRINSICS"],
+    r"tex\w*": ["TEXTURE_INDIRECT_FUNCTIONS"],
+    r"surf\w*": ["SURFACE_INDIRECT_FUNCTIONS"],
+}
 _DEVICE_BASICS = """#include <stdint.h>
 #include <crt/host_defines.h>
 #include <vector_functions.h>
@@ -62,13 +71,16 @@ namespace cutlass { __device__ __forceinline__ int warp_in_block() { return thre
 #define canonical_warp_idx warp_in_block
 """
 
-# A kernel that only moves 16-bit values, or widens them, needs none of their arithmetic.
+# A kernel that only moves 16-bit values, widens them, or rounds floats to store them, needs none of their arithmetic.
 _STORAGE_ONLY = {
-    "bfloat16_t": "x = __uint_as_float(unsigned(bits) << 16);",
-    "half_t": 'asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));',
+    "bfloat16_t": {"ptx": "bf16", "widen": "x = __uint_as_float(unsigned(bits) << 16);"},
+    "half_t": {"ptx": "f16", "widen": 'asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));'},
 }
 _STORAGE_TYPE = """namespace cutlass {{ struct {name} {{
   unsigned short bits;
+  {name}() = default;
+  template <class X> explicit {name}(X) = delete;
+  __device__ explicit {name}(float x) {{ asm("cvt.rn.{ptx}.f32 %0, %1;" : "=h"(bits) : "f"(x)); }}
   __device__ explicit operator float() const {{ float x; {widen} return x; }}
 }}; }}
 """
@@ -137,6 +149,7 @@ def trimmed(source: str) -> Iterator[tuple[str, list[str]]]:
     if any("/" in name for name in headers):
         return
     body = _INCLUDE.sub(lambda match: "\n" if match[1].startswith((_TEMPLATES, "cuda.h")) else match[0], source)
+    body = _FP8_OPERAND.sub(r"\1uchar1", body)
     pieces = list(_pieces([name for name in headers if name.endswith(".h")], set()))
     if not re.search(r"fp8_|float_e\dm\d", body):  # overloads for fp8 cannot be chosen, and they cost the most
         pieces = [
@@ -152,7 +165,9 @@ def trimmed(source: str) -> Iterator[tuple[str, list[str]]]:
     needed, stand_ins = _libraries(used, uses)
     rest = stand_ins + declarations + "\n#line 1\n" + body
     if needed in ([], ["cuda.h"]):
-        yield _BARE + _includes(["type_traits"] * ("std" in used)) + rest, [_WITHOUT_RUNTIME]
+        unused = [guards for marks, guards in _SELDOM_NEEDED.items() if not re.search(rf"\b{marks}\b", " ".join(used))]
+        options = [_WITHOUT_RUNTIME, *(f"-D__{guard}_H__" for guards in unused for guard in guards)]
+        yield _BARE + _includes(["type_traits"] * ("std" in used)) + rest, options
     yield _includes([*_ALWAYS, *needed]) + rest, []
 
 
@@ -162,11 +177,11 @@ def _includes(headers: list[str]) -> str:
 
 def _libraries(used: set[str], uses: str) -> tuple[list[str], str]:
     """The headers that declare the names from CUDA and CUTLASS, and our own text for the rest of those names."""
-    storage_only = {name for name in _STORAGE_ONLY if not re.search(rf"\b{name}\b(?!\*| \w+\[)", uses)}
+    storage_only = {name for name in _STORAGE_ONLY if not re.search(rf"(?<!\] = \(\()\b{name}\b(?!\*| \w+\[)", uses)}
     words = " ".join(used - storage_only)
     needed = [name for name, marks in _LIBRARIES.items() if re.search(rf"\b(?:{marks})\b", words)]
     helpers = _HELPERS * ("elect_one_sync" in used)
     if any(name.startswith(("cutlass/", "cute/")) for name in needed):
         return needed + [f"cutlass/{name.removesuffix('_t')}.h" for name in sorted(storage_only & used)], helpers
-    types = "".join(_STORAGE_TYPE.format(name=name, widen=_STORAGE_ONLY[name]) for name in sorted(storage_only))
+    types = "".join(_STORAGE_TYPE.format(name=name, **_STORAGE_ONLY[name]) for name in sorted(storage_only))
     return needed, types + helpers
