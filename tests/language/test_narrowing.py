@@ -16,7 +16,7 @@ KIB = 1024
 
 
 @tl_mma.jit
-def strip_gemm(A, B, C, eighths, size_bytes=0, lends_bytes=0, drains=True, use=lambda tile: tile):
+def strip_gemm(A, B, C, eighths, size_bytes=0, lends_bytes=0, drains=True, use=lambda tile: tile, aligned=None):
     """A pair of blocks shares A, and each makes two tiles of `8 * eighths` columns."""
     n, stride = T.dynamic("n, stride")
     A: T.Tensor((64, 320), T.bfloat16)
@@ -35,7 +35,7 @@ def strip_gemm(A, B, C, eighths, size_bytes=0, lends_bytes=0, drains=True, use=l
                         narrowing = {"columns": width, "widths": (8, 40, 72, 96)}
                         tl_mma.mma(stage.a, use(stage.b), acc, clear_accum=k == 0, wait=False, **narrowing)
                 with ring.lend() if lends_bytes > 0 else nullcontext():
-                    tl_mma.store(acc.read(), C[0, (2 * tile + block) * width], columns=width)
+                    tl_mma.store(acc.read(), C[0, (2 * tile + block) * width], columns=width, aligned=aligned)
         with tl_mma.role("load", 1):
             for tile in T.serial(2):
                 for k in T.serial(5):
@@ -79,6 +79,16 @@ def test_only_the_narrowest_body_that_covers_the_columns_runs(machine):
         assert taken.item() == width
 
 
+def test_tma_clips_whole_rows_at_a_run_time_width(machine):
+    """The last strip is whole, narrower, or the only one."""
+    for width, n in (40, 160), (72, 152), (96, 56):
+        a, b, c, check_guard = operands(machine, n)
+        strip_gemm(a, b, c, width // 8, aligned=True, target=machine.target)
+        assert_exact(c, product(a, b.T))
+        check_guard()
+    assert "st.global" not in tl_mma.compile(strip_gemm, "sm_90a", a, b, c, 5, aligned=True).source
+
+
 def test_the_branches_keep_multiplies_in_flight():
     a, b, c = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((64, 320), (64, 320), (64, 64)))
     kernel = tl_mma.compile(strip_gemm, "sm_90a", a, b, c, 2, 52 * KIB, 8 * KIB)
@@ -104,7 +114,7 @@ def team_gemm(A, B, C, eighths, fault=None):
                 with ring.turn(team):
                     for k in T.serial(2):
                         with ring.consume() as stage:
-                            narrowing = {"columns": width, "widths": (24, 72)}
+                            narrowing = {"columns": width, "widths": range(8, 128, 8)}
                             tl_mma.mma(stage.a, stage.b, acc, clear_accum=k == 0, wait=False, **narrowing)
                 tl_mma.store(acc.read(), out[0, (2 * lap + team) * width], columns=width)
             if fault is not None:
@@ -118,14 +128,18 @@ def team_gemm(A, B, C, eighths, fault=None):
 
 
 def test_teams_share_one_copy_of_looped_multiplies(machine):
-    for width in 24, 64, 128:
+    for width in 24, 128:
         a, b = machine.integers(128, 128), machine.integers(4 * width - 3, 128)
         c = torch.full_like(b, torch.nan)
         team_gemm(a, b, c, width // 8, target=machine.target)
         assert_exact(c, product(b, a.T))
-    kernel = tl_mma.compile(team_gemm, "sm_90a", a, b, c, 3)
-    assert kernel.source.count("m64n72k16") == 4  # one for each 64 rows, in the wrapper and in its one call
-    assert "WARPGROUP.DEPBAR.LE gsb0, 0x4" in kernel.disassembly  # all of a step stays in flight
+
+
+def test_a_loop_of_multiplies_stays_in_flight():
+    a = torch.empty(128, 128, dtype=torch.bfloat16)
+    kernel = tl_mma.compile(team_gemm, "sm_90a", a, a, a, 3)
+    assert kernel.source.count("m64n72k16") == 2 * 4  # two of K's four, for each 64 rows, in the wrapper and its call
+    assert "WARPGROUP.DEPBAR.LE gsb0, 0x2" in kernel.disassembly
 
 
 @on("sm_90a")

@@ -95,6 +95,12 @@ WGMMA = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16"
         ("{ .reg .b32 x; add.u32 x, x, 1; }", "sm_90a", "not modelled", "the operand `x`"),
         ("{ .reg .b32 x; add.u32 x, %1, 1; }", "sm_90a", "illegal instruction", r"kinds \(r l r\)"),
         ("{ bra.uni nowhere; }", "sm_90a", "illegal instruction", "no label nowhere"),
+        (
+            "{ .reg .b32 x; t: .branchtargets a; mov.b32 x, 1; brx.idx.uni x, t; a: }",
+            "sm_90a",
+            "illegal instruction",
+            "0 to 0",
+        ),
         ("{ again: bra.uni again; }", "sm_90a", "not modelled", "more than 10000 instructions"),
     ],
 )

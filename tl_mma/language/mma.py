@@ -140,14 +140,15 @@ def issue(
     trace.holders[c_region.buffer] = working_threads(trace, "the multiply")
     multiply = replace(multiply, a=_as_packed(A, describe("A", a_region, not transpose_A, trace)))
     multiply = replace(multiply, widths=narrowing[1] if narrowing else ())
+    chooses = narrowing and not isinstance(narrowing[0], int | tvm.tirx.IntImm)
     if chip := known_target():
         try:
             chosen = plan_multiply(multiply, chip, threads)
         except MultiplyError as error:
             raise refusal or error from None
         planned = chosen.tiling
-        if planned.atom.family == "wgmma" and trace.watchers:  # a Pipeline's waits count the laps
-            multiply = replace(multiply, laps=wgmma.most_laps(chosen))
+        if planned.atom.family == "wgmma" and trace.watchers and chooses:  # a Pipeline's waits count the laps
+            multiply = replace(multiply, laps=wgmma.fewest_laps(chosen))
         if planned.atom.family != "wgmma" and (isinstance(A, PackedTile) or isinstance(B, PackedTile)):
             raise ValueError(f"{planned.atom.family} cannot read a Pipeline that has size_bytes; drop it, or use wgmma")
         earlier = trace.tilings.setdefault(c_region.buffer, planned)

@@ -1,5 +1,6 @@
 """Writing an accumulator's tile to global memory."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,9 +14,20 @@ from tl_mma.language import shifted_store, tma
 from tl_mma.language.accumulator import Accumulator
 from tl_mma.language.control import working_threads
 from tl_mma.language.lane_store import store_from_lanes
+from tl_mma.language.strips import Strip
 from tl_mma.language.target import current_target
 from tl_mma.language.tensors import Corner, as_region, is_column_major, matrix_extents
-from tl_mma.language.trace import Trace, active_threads, alignment, current_trace, lane_index, running_team, warp_index
+from tl_mma.language.trace import (
+    Trace,
+    active_threads,
+    alignment,
+    computed_once,
+    current_trace,
+    lane_index,
+    running_team,
+    warp_index,
+    when_unproved,
+)
 from tl_mma.language.turns import can_sync_warpgroups, sync_warpgroup
 from tl_mma.layouts import SmemTile
 from tl_mma.lowering import ptx
@@ -25,6 +37,7 @@ from tl_mma.schedules import MmaTiling
 from tl_mma.schedules.hopper_matmul import SLICE_BYTES, staging_bytes_per_warp
 
 _WARP_ROWS = 16
+_MANY_SUMS = 128  # for a thread
 
 
 def store(
@@ -77,10 +90,16 @@ def store(
         return
     start_bits = alignment(corner.indices[-2 if is_column_major(corner.tensor) else -1]) * corner.dtype.bits
     by_tma = aligned is not False and start_bits % 128 == 0 and not tma.obstacle(corner.tensor)
-    write = (
-        partial(_write_by_tma, policy=tma.l2_policy(evict), rows_are_whole=bool(aligned)) if by_tma else _write_by_lanes
-    )
-    _store_through_shared(trace, region.buffer, tiling, corner, write)
+    write: _Writer = _write_by_lanes
+    is_wanted: Expr = True
+    if by_tma and aligned and end_row is None and (strip := Strip.at(corner, columns)):
+        write = partial(_write_in_strip, policy=tma.l2_policy(evict), strip=strip)
+        if math.prod(shape) > _MANY_SUMS * len(threads):  # with no branch, ptxas mixes in the work before, and spills
+            is_wanted = computed_once(corner.is_inside(), "is_inside")
+    elif by_tma:
+        write = partial(_write_by_tma, policy=tma.l2_policy(evict), rows_are_whole=bool(aligned))
+    with when(is_wanted):
+        _store_through_shared(trace, region.buffer, tiling, corner, write)
 
 
 def _suits_stmatrix(tiling: MmaTiling) -> bool:
@@ -206,12 +225,11 @@ def _store_by_warpgroup(
 def _stage_16_bits(piece: _Slice, first_row: Expr = 0) -> None:
     lane, width, transposed = lane_index(), piece.tile.k, piece.tile.major == "MN"
     for first in range(0, width, 16):
-        matrices = [(down, across) for across in range(first, min(first + 16, width), 8) for down in (0, 8)]
+        blocks = [piece.register(0, across, 4) for across in range(first, min(first + 16, width), 8)]
         # Lanes 8i to 8i + 7 give the addresses of matrix i's rows, or of its columns when it is transposed.
-        down, across = first_row + lane // 8 % 2 * 8, first + lane // 16 % (len(matrices) // 2) * 8
+        down, across = first_row + lane // 8 % 2 * 8, first + lane // 16 % len(blocks) * 8
         at = (down, across + lane % 8) if transposed else (down + lane % 8, across)
-        pairs = [ptx.pack_pair(piece.tile.dtype)(piece.register(i, j), piece.register(i, j + 1)) for i, j in matrices]
-        ptx.store_matrices(len(matrices), transposed).emit(piece.address(*at), *pairs)
+        ptx.store_rounded(piece.tile.dtype, len(blocks), transposed).emit(piece.address(*at), *blocks)
 
 
 def _stage_32_bits(piece: _Slice) -> None:
@@ -234,17 +252,25 @@ def _write_by_tma(piece: _Slice, corner: Corner, policy: Expr, rows_are_whole: b
         is_ragged = T.Or(is_ragged, corner.indices[-1] + piece.tile.k > corner.end_column)
     ptx.FENCE_ASYNC.emit()
     ptx.SYNC_WARP.emit()
-    with when(T.And(bind(ptx.ELECT(), "leader"), T.Not(is_ragged))):
+    with when_unproved(T.And(bind(ptx.ELECT(), "leader"), T.Not(is_ragged))):
         box = tma.box_operands(corner, piece.tile, box_rows)
         ptx.tma_store(len(corner.indices)).emit(piece.start, policy, *box)
     ptx.COMMIT_STORES.emit()
     if may_be_ragged or corner.ends_early:
         end = corner.end_column if axis == -1 else corner.end_row
-        with when(T.And(is_ragged, corner.is_inside()) if corner.ends_early else is_ragged):
+        with when_unproved(T.And(is_ragged, corner.is_inside()) if corner.ends_early else is_ragged):
             if may_be_ragged or (end is not None and alignment(end) % vector):
                 _write_by_lanes(piece, corner, build.serial)
             else:
                 _write_vectors(piece, corner)
+
+
+def _write_in_strip(piece: _Slice, corner: Corner, policy: Expr, strip: Strip) -> None:
+    ptx.FENCE_ASYNC.emit()
+    ptx.SYNC_WARP.emit()
+    with when_unproved(T.And(bind(ptx.ELECT(), "leader"), corner.indices[-1] < corner.end_column)):
+        ptx.tma_store(len(corner.indices) + 1).emit(piece.start, policy, *strip.box_operands(corner, piece.tile))
+    ptx.COMMIT_STORES.emit()
 
 
 def _write_vectors(piece: _Slice, corner: Corner) -> None:
@@ -255,7 +281,7 @@ def _write_vectors(piece: _Slice, corner: Corner) -> None:
     with build.serial(-(-rows * lanes_along // 32)) as step:
         outer, inner = (step * 32 + lane_index()) // lanes_along, lane_index() % lanes_along * run
         place = (outer, inner) if piece.tile.major == "K" else (inner, outer)
-        with when(T.And(outer < rows, corner.moved(*place).is_inside())):
+        with when_unproved(T.And(outer < rows, corner.moved(*place).is_inside())):
             ptx.load_words(4).emit(pointer(words, (0,), 4, "w"), piece.address(*place))
             ptx.STORE_VECTOR.emit(T.address_of(corner.tensor[corner.moved(*place).indices]), pointer(words, (0,), 4))
 
@@ -271,5 +297,5 @@ def _write_by_lanes(piece: _Slice, corner: Corner, loop: Callable[[int], Any] = 
             outer, inner = step * (32 // lanes_along) + lane // lanes_along, first + lane % lanes_along
             place = (outer, inner) if tile.major == "K" else (inner, outer)
             bits = bind(ptx.load_bits(tile.dtype.bits)(piece.address(*place)).astype(f"uint{tile.dtype.bits}"), "bits")
-            with when(corner.moved(*place).is_inside()):
+            with when_unproved(corner.moved(*place).is_inside()):
                 build.buffer_store(tensor, T.reinterpret(bits, tensor.dtype), corner.moved(*place).indices)

@@ -14,7 +14,7 @@ from tl_mma.lowering.emitter import Expr
 tirx = tvm.tirx
 
 MAX_BOX_ROWS = 256
-_MAX_RANK = 5
+MAX_RANK = 5
 _DATA_TYPES = {8: 0, 16: 1, 32: 2, 64: 4}  # CUtensorMapDataType's unsigned types: a copy needs only the width
 _TF32 = 11  # rounded as it is loaded
 _SECTOR_BYTES = 32
@@ -38,8 +38,8 @@ def _axes(tensor: Any) -> list[int]:
 def obstacle(tensor: Any) -> str | None:
     """Why TMA cannot address this tensor, if that is known while tracing. The launch checks run-time strides."""
     inner, *outer = (strides(tensor)[axis] for axis in _axes(tensor))
-    if len(outer) >= _MAX_RANK:
-        return f"it has {len(outer) + 1} axes, and TMA takes {_MAX_RANK}; merge some"
+    if len(outer) >= MAX_RANK:
+        return f"it has {len(outer) + 1} axes, and TMA takes {MAX_RANK}; merge some"
     if not isinstance(inner, tirx.IntImm) or inner.value != 1:
         return f"its strides are {strides(tensor)}, and one of the last two must be the constant 1"
     for stride in outer:

@@ -18,7 +18,7 @@ from tvm.script.ir_builder import tirx as build
 from tl_mma.language.target import known_target
 from tl_mma.layouts.checks import require_one_of
 from tl_mma.lowering import ptx
-from tl_mma.lowering.emitter import Expr, bind
+from tl_mma.lowering.emitter import Expr, bind, when
 from tl_mma.lowering.tmem_map import MemoryMap
 from tl_mma.schedules import MmaTiling
 
@@ -202,6 +202,11 @@ def variable(name: str, initial: Expr, dtype: str = "int32") -> Any:
 def computed_once(value: Expr, name: str) -> Expr:
     """`value` under a name. TileLang would otherwise copy the whole expression into every use."""
     return bind(variable(f"{name}_value", value, value.dtype)[0], name)
+
+
+def when_unproved(condition: Expr) -> AbstractContextManager[None]:
+    """`when`, for a condition that only the run decides. Pass after pass would otherwise try to prove it, with Z3."""
+    return when(computed_once(condition, "holds"))
 
 
 def assign(buffer: Any, value: Expr) -> None:

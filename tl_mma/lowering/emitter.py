@@ -9,9 +9,9 @@ A call is `call_extern(result type, wrapper name, text, signature, *operands)`. 
     s           a pointer into shared memory, used as its 32-bit address
     +f*128      a pointer to 128 registers that are read and written (`=`: only written; no sign: only read)
 
-A text in braces is a block of several lines, with registers and labels of its own; there, `%i[:8]` is the first 8 of
-operand i's registers. A text that ends in `// until true` is repeated until its `%out` predicate is set.
-AMD's instructions get their wrappers from `amd_wrappers`.
+A text in braces is a block of several lines, with registers and labels of its own. Of operand i's registers, `%i[2]` is
+the third and `%i[:8]` the first eight. A text that ends in `// until true` is repeated until its `%out` predicate is
+set. AMD's instructions get their wrappers from `amd_wrappers`.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ _BITS = """template <class X> __device__ __forceinline__ unsigned long long SYMB
   if constexpr (sizeof(X) > 8) return (unsigned long long)&x; else return (unsigned long long)x;
 }
 """
-_REFERENCE = re.compile(r"\$\((\w+)\)(?:\[:(\d+)])?")
+_REFERENCE = re.compile(r"\$\((\w+)\)(?:\[(:?)(\d+)])?")
 _OPERAND = re.compile(r"([+=]?)([rlhfdnps])(?:\*(\d+))?")
 
 
@@ -134,7 +134,14 @@ def _asm(text: str, bindings: dict[str, list[tuple[str, str]]], has_result: bool
     numbers: dict[str, list[str]] = {key: [] for key in bindings}
     for number, (key, _, _) in enumerate(outputs + inputs):
         numbers[key].append(f"%{number}")
-    text = _REFERENCE.sub(lambda use: ", ".join(numbers[use[1]][: int(use[2]) if use[2] else None]), text)
+
+    def spelled(reference: re.Match[str]) -> str:
+        key, is_run, bound = reference.groups()
+        if bound is None:
+            return ", ".join(numbers[key])
+        return ", ".join(numbers[key][: int(bound)]) if is_run else numbers[key][int(bound)]
+
+    text = _REFERENCE.sub(spelled, text)
     lists = [", ".join(f'"{constraint}"({value})' for _, constraint, value in group) for group in (outputs, inputs)]
     if has_result and text.startswith(
         ("mov", "cvt", "mapa", "ex2", "rcp")

@@ -106,8 +106,24 @@ def pack_pair(dtype: DType) -> Instruction:
 def store_matrices(count: int, transposed: bool) -> Instruction:
     """Write `count` 8x8 matrices of 16-bit values. Operands: each lane's row address, then a register a matrix."""
     values = ", ".join(f"%{1 + matrix}" for matrix in range(count))
-    text = f"stmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 [%0], {{{values}}};"
-    return Instruction("store_matrices", text, "r" + ",r" * count)
+    return Instruction("store_matrices", _stmatrix(count, transposed, values), "r" + ",r" * count)
+
+
+@cache
+def store_rounded(dtype: DType, blocks: int, transposed: bool) -> Instruction:
+    """`store_matrices` of 16x8 blocks of floats. Operands: the address, then each block's four registers."""
+    halves = [(1 + block, first) for block in range(blocks) for first in (0, 2)]
+    names = ", ".join(f"pair_{number}" for number in range(len(halves)))
+    rounds = (
+        f"cvt.rn.{dtype}x2.f32 pair_{number}, %{block}[{first + 1}], %{block}[{first}];"
+        for number, (block, first) in enumerate(halves)
+    )
+    text = f"{{ .reg .b32 {names}; {' '.join(rounds)} {_stmatrix(len(halves), transposed, names)} }}"
+    return Instruction("store_rounded", text, "r" + ",f*4" * blocks)
+
+
+def _stmatrix(count: int, transposed: bool, values: str) -> str:
+    return f"stmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 [%0], {{{values}}};"
 
 
 @cache

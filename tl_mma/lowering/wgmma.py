@@ -14,13 +14,13 @@ from tl_mma.lowering.descriptor_operands import Descriptors, choose_tile
 from tl_mma.lowering.emitter import Expr, Instruction, bind
 from tl_mma.lowering.multiply import Multiply, Plan, Site
 from tl_mma.lowering.waves import check_registers, choose_tiling, usable_atoms
-from tl_mma.lowering.width_tree import Block, repeats
+from tl_mma.lowering.widths import Block, repeats
 from tl_mma.schedules import Chip
 
 _FENCE = Instruction("wgmma_fence", "wgmma.fence.sync.aligned;")
 _COMMIT = Instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;")
 _WARPS = 4
-_MOST_LAPS, _LEAST_LOOPED_SUMS = 4, 64 * 192
+_ASSEMBLER_WORK = 420_000  # pairs of registers: a quarter of a second
 
 
 @cache
@@ -84,19 +84,22 @@ def _widths(plan: Plan) -> list[MmaAtom]:
     return [each for each in alike if each.n in wanted and each.n < atom.n] + [atom]
 
 
-def most_laps(plan: Plan) -> int:
-    """How many laps a loop over K may make, in each leaf of a tree of widths.
+def fewest_laps(plan: Plan) -> int:
+    """How many laps of a loop over K each width's wgmmas make, so that ptxas has few enough of them.
 
-    ptxas's time for each wgmma grows with the square of C's registers, and a loop costs nothing behind long ones.
+    Its time for one grows with its registers times all of C's. Laps cost 1 to 2% beside another team's epilogue.
     """
-    multiply, tiling = plan.multiply, plan.tiling
+    multiply, tiling, atoms = plan.multiply, plan.tiling, _widths(plan)
     ks, operands = range(0, multiply.shape[2], tiling.atom.k), (multiply.a, multiply.b)
-    is_fixed = all(operand.swizzle_bytes is not None and operand.alignment[1] == 0 for operand in operands)
-    if len(_widths(plan)) == 1 or not is_fixed or math.prod(tiling.wave_shape) < _LEAST_LOOPED_SUMS:
+    if len(atoms) == 1 or any(operand.swizzle_bytes is None or operand.alignment[1] for operand in operands):
         return 1
-    tiles: Any = plan.a_tile, plan.b_tile
-    counts = (laps for laps in range(_MOST_LAPS, 1, -1) if len(ks) % laps == 0)
-    return next((laps for laps in counts if all(repeats(tile, ks.stop // laps, ks) for tile in tiles)), 1)
+    sums, tiles = math.prod(tiling.wave_shape) // tiling.atom.threads, (plan.a_tile, plan.b_tile)
+    work = len(ks) * sums * sum(sums * atom.n // tiling.atom.n for atom in atoms)
+    counts = [laps for laps in (1, 2, 4) if len(ks) % laps == 0]
+    counts = [
+        laps for laps in counts if laps == 1 or all(tile and repeats(tile, ks.stop // laps, ks) for tile in tiles)
+    ]
+    return next((laps for laps in counts if work // laps <= _ASSEMBLER_WORK), counts[-1])
 
 
 def emit(plan: Plan, site: Site) -> None:
@@ -140,7 +143,7 @@ def emit(plan: Plan, site: Site) -> None:
         _COMMIT.emit()
 
     def issue_narrowest(atoms: list[MmaAtom]) -> None:
-        """N is a constant of the instruction, so a tree of branches picks one. It runs behind the multiplies before."""
+        """N is a constant of the instruction, so a jump picks one. It runs behind the multiplies before."""
         block = Block()
         sums = [block.operand(_c_kind(atom), c_block(row, 0)) for row in rows]
         b_lines = block.descriptors("b", b, first_column, ks, multiply.laps)

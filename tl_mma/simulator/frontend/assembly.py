@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from ..faults import KernelFault
 from ..hardware import mbarriers, warps
@@ -39,7 +40,7 @@ def _in_register(result: Expr, dtype: DType) -> Expr:
 
 def _decode_block(e: Expressions, text: str, names: operands.Names) -> list[Step]:
     steps: list[Step] = []
-    for condition, line in blocks.lines(text, names):
+    for condition, line in blocks.lines(text, names, partial(_decode, e)):
         decoded = _decode(e, line)
         if isinstance(decoded, Expr) or line.guard is not None:
             raise KernelFault("not modelled", f"a guard or a result of {line.opcode} in a block")

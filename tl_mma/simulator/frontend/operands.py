@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..faults import KernelFault
@@ -39,6 +40,7 @@ class Operand:
     size: int = 0  # of a list of registers, in bytes
     items: tuple[Expr, ...] = ()  # a list's scalars, or a tensor map's coordinates
     run: tuple[Expr, int] | None = None
+    element: Callable[[int], Expr] | None = None  # by its offset in bytes, in a run that is only read
 
     @property
     def number(self) -> int:
@@ -64,11 +66,15 @@ def _argument(e: Expressions, entry: str, node: Node) -> Operand:
         raise KernelFault("illegal instruction", f"{entry!r} is no operand signature")
     kind, value = match["kind"], e(node)
     if match["count"]:
-        size = int(match["count"]) * numpy_type(_SCALAR_TYPES[kind]).itemsize
+        dtype = numpy_type(_SCALAR_TYPES[kind])
+        size = int(match["count"]) * dtype.itemsize
         if match["count"] == "1":  # it may also stand outside braces
-            dtype = numpy_type(_SCALAR_TYPES[kind])
             return Operand(match["mode"] + kind, e.load(value, size, dtype), run=(value, size))
-        return Operand(f"{match['mode']}{kind}*", value, run=(value, size))
+
+        def element(offset_bytes: int) -> Expr:
+            return e.load(advance(value, constant(offset_bytes)), dtype.itemsize, dtype)
+
+        return Operand(f"{match['mode']}{kind}*", value, run=(value, size), element=None if match["mode"] else element)
     if kind == "n" and value.constant is None:
         raise KernelFault("illegal instruction", f"the immediate operand {node} is not a constant")
     if kind == "s":  # it stays a pointer, so that faults can name its buffer
@@ -105,10 +111,13 @@ def _operand(text: str, arguments: Names) -> Operand:
         return Operand("r", _SPECIAL_REGISTERS[text])
     if text in arguments:
         return arguments[text]
-    if (match := re.fullmatch(r"(%\d+)\[:(\d+)]", text)) and (whole := _operand(match[1], arguments)).run:
-        size = int(match[2]) * numpy_type(_SCALAR_TYPES[whole.shape.strip("+=*")]).itemsize
-        if size <= whole.run[1]:
+    if (match := re.fullmatch(r"(%\d+)\[(:?)(\d+)]", text)) and (whole := _operand(match[1], arguments)).run:
+        kind = whole.shape.strip("+=*")
+        size = int(match[3]) * numpy_type(_SCALAR_TYPES[kind]).itemsize
+        if match[2] and size <= whole.run[1]:
             return replace(whole, run=(whole.run[0], size))
+        if not match[2] and size < whole.run[1] and whole.element:
+            return Operand(kind, whole.element(size))
     if re.fullmatch(r"-?(0x[\da-fA-F]+|0|[1-9]\d*)", text):
         return Operand("n", constant(wrap(int(text, 0), numpy_type("int64"))))
     if re.fullmatch(r"0[fF][\da-fA-F]{8}", text):

@@ -1,9 +1,9 @@
-"""A multiply whose N is a run-time value, as one block of assembly: a tree of branches with a wgmma in each leaf.
+"""A multiply whose N is a run-time value, as one block of assembly that jumps to the wgmmas of that width.
 
-Written as statements, every join of the tree would have the compiler merge all of C's registers.
+Written as statements, every join of the branches would have the compiler merge all of C's registers.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tilelang import tvm
@@ -13,7 +13,8 @@ from tl_mma.layouts.smem import VECTOR_BYTES
 from tl_mma.lowering.descriptor_operands import Descriptors
 from tl_mma.lowering.emitter import Expr, Instruction
 
-_REGISTERS = ".reg .pred wider, again, adds; .reg .b32 lap, low; .reg .b64 a, b;"
+_STEP = 8  # every N is a multiple
+_REGISTERS = ".reg .pred again, adds; .reg .b32 lap, low; .reg .b64 a, b;"
 
 
 @dataclass
@@ -46,20 +47,19 @@ class Block:
         self, atoms: Sequence[MmaAtom], columns: Expr, adds: Expr, laps: int, lap: Callable[[MmaAtom], str]
     ) -> None:
         """Run `lap` of the narrowest of `atoms` that covers `columns`. It gets `adds` as a predicate, at first."""
-        wanted = self.operand("r", columns)
-
-        def tree(atoms: Sequence[MmaAtom]) -> Iterator[str]:
-            if half := len(atoms) // 2:
-                yield f"setp.gt.s32 wider, {wanted}, {atoms[half - 1].n}; @wider bra.uni from_{atoms[half].n};"
-                yield from (*tree(atoms[:half]), f"from_{atoms[half].n}:", *tree(atoms[half:]))
-            elif laps == 1:
-                yield f"{lap(atoms[0])} bra.uni done;"
-            else:
-                yield f"lap_{atoms[0].n}: {lap(atoms[0])} add.u32 lap, lap, 1; setp.eq.u32 adds, 0, 0;"
-                yield f"setp.lt.u32 again, lap, {laps}; @again bra.uni lap_{atoms[0].n}; bra.uni done;"
-
-        start = f"setp.ne.u32 adds, {self.operand('r', adds)}, 0; mov.b32 lap, 0;"
-        text = " ".join(["{", _REGISTERS, start, *tree(atoms), "done: }"])
+        lines = [f"setp.ne.u32 adds, {self.operand('r', adds)}, 0; mov.b32 lap, 0;"]
+        if len(atoms) > 1:
+            covering = [next(atom.n for atom in atoms if atom.n >= n) for n in range(0, atoms[-1].n + 1, _STEP)]
+            entry = tvm.tirx.min((tvm.tirx.max(columns, 0) + _STEP - 1) // _STEP, len(covering) - 1)
+            lines.append(f"widths: .branchtargets {', '.join(f'n_{n}' for n in covering)};")
+            lines.append(f"mov.b32 low, {self.operand('r', entry)}; brx.idx.uni low, widths;")
+        for atom in atoms:
+            lines += f"n_{atom.n}:", lap(atom)
+            if laps > 1:
+                lines += "add.u32 lap, lap, 1; setp.eq.u32 adds, 0, 0;", f"setp.lt.u32 again, lap, {laps};"
+                lines.append(f"@again bra.uni n_{atom.n};")
+            lines.append("bra.uni done;")
+        text = " ".join(["{", _REGISTERS, *lines, "done: }"])
         Instruction("wgmma", text, ",".join(self.kinds)).emit(*self.values)
 
 
