@@ -114,7 +114,7 @@ def team_gemm(A, B, C, eighths, fault=None):
                 with ring.turn(team):
                     for k in T.serial(2):
                         with ring.consume() as stage:
-                            narrowing = {"columns": width, "widths": range(8, 128, 8)}
+                            narrowing = {"columns": width, "widths": range(64, 128, 8)}
                             tl_mma.mma(stage.a, stage.b, acc, clear_accum=k == 0, wait=False, **narrowing)
                 tl_mma.store(acc.read(), out[0, (2 * lap + team) * width], columns=width)
             if fault is not None:

@@ -20,6 +20,7 @@ from tl_mma.schedules import Chip
 _FENCE = Instruction("wgmma_fence", "wgmma.fence.sync.aligned;")
 _COMMIT = Instruction("wgmma_commit", "wgmma.commit_group.sync.aligned;")
 _WARPS = 4
+_HIDES_A_LAP = 64 * 128  # sums: fewer are multiplied sooner than a loop goes round
 _ASSEMBLER_WORK = 420_000  # pairs of registers: a quarter of a second
 
 
@@ -87,11 +88,13 @@ def _widths(plan: Plan) -> list[MmaAtom]:
 def fewest_laps(plan: Plan) -> int:
     """How many laps of a loop over K each width's wgmmas make, so that ptxas has few enough of them.
 
-    Its time for one grows with its registers times all of C's. Laps cost 1 to 2% beside another team's epilogue.
+    Its time for one grows with its registers times all of C's. Laps cost up to 4% beside another team's epilogue.
     """
     multiply, tiling, atoms = plan.multiply, plan.tiling, _widths(plan)
     ks, operands = range(0, multiply.shape[2], tiling.atom.k), (multiply.a, multiply.b)
     if len(atoms) == 1 or any(operand.swizzle_bytes is None or operand.alignment[1] for operand in operands):
+        return 1
+    if tiling.wave_shape[0] * atoms[0].n < _HIDES_A_LAP:
         return 1
     sums, tiles = math.prod(tiling.wave_shape) // tiling.atom.threads, (plan.a_tile, plan.b_tile)
     work = len(ks) * sums * sum(sums * atom.n // tiling.atom.n for atom in atoms)
