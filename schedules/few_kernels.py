@@ -11,7 +11,7 @@ from tl_mma.schedules.matmul_problem import FEW_ROWS, MatmulProblem
 Predict = Callable[[MatmulProblem], Mapping[Hashable, float]]  # the least time of each kernel that suits a problem
 
 _MOST_KERNELS = 6  # for more than a few rows; up to 16 rows and up to 64 get one more each
-_MOST_LOSS = 0.04  # an M that would lose more gets a further kernel
+_MOST_LOSS = 0.03  # an M that would lose more gets a further kernel
 _WORTH_A_KERNEL = 0.002  # of the mean time
 _SAMPLE_ROWS = (88, 136, 200, 280, 400, 536, 720, 920, 1700, 3100, 9000)
 _UNSUITED_US = 1e30  # where a kernel is no candidate

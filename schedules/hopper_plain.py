@@ -10,6 +10,7 @@ from tl_mma.schedules.matmul_problem import FEW_ROWS, FORMS, MatmulProblem
 _SOME_ROWS = 2048
 _LONG_EPILOGUE, _MATRIX_INPUT = 10, 6  # in the units of epilogue_cost
 _WORKSPACE_FRACTION = 2  # partial sums may take half of what the operands do
+_NARROW_COLUMNS = 74
 _SMALL_WEIGHT = 8e6  # elements: up to here, starting and ending take about as long as reading it
 
 # (tile, cluster, swap_ab, the most stages). L2 cannot feed narrow tiles unless clusters share them. Those blocks keep
@@ -87,7 +88,7 @@ def _few_rows(problem: MatmulProblem) -> Iterator[Shape]:
     whole = (tiles_per_sm > 0.7 or is_between or problem.k <= 512 or problem.batch_invariant) and not in_strips
     splits = not (is_between and problem.k_major[1])
     for blocks, suits in (1, whole), (2, splits), (3, splits and width == 64), (4, tiles_per_sm <= 0.25):
-        fields = ahead | {"swap_ab": True, "blocks_per_sm": 2, "cluster_shape": (1, 1, blocks)}
+        fields = {"prefetch_steps": 1} | ahead | {"swap_ab": True, "blocks_per_sm": 2, "cluster_shape": (1, 1, blocks)}
         if suits:
             yield (
                 (64, width),
@@ -104,8 +105,8 @@ def _some_rows(problem: MatmulProblem) -> Iterator[Shape]:
         tile, cluster, swap, stages = entry
         if entry in _FOR_ONE_ROUND and not _at_once(problem, tile, cluster, swap):
             continue
-        if entry in _FOR_ONE_ROUND and cluster == (2, 1, 1) and problem.m > 2 * tile[0]:
-            continue  # each pair would read too much of A
+        if _starves(problem, tile, cluster):
+            continue
         fields = _prefetch(problem) | ({"num_consumer": 3} if tile[0] == 192 else {})
         if swap and cluster[:2] == (1, 1):  # neighbours then read the same weights, which leave memory only once
             fields["band_rows"] = 1
@@ -117,6 +118,14 @@ def _some_rows(problem: MatmulProblem) -> Iterator[Shape]:
         fields = _prefetch(problem) | {"swap_ab": swap, "most_stages": stages, "partitioned_multicast": not swap}
         for parts in range(max(2, most - 2), most + 1):
             yield _narrowed(tile, cluster_shape=cluster, num_k_partitions=parts, **fields)
+
+
+def _starves(problem: MatmulProblem, tile: tuple[int, int], cluster: tuple[int, int, int]) -> bool:
+    """Whether narrow tiles in several rows would ask too much of L2. That costs more than the model says."""
+    if cluster == (2, 1, 1):
+        return math.prod(tile) < 128 * 128 and problem.m > 2 * tile[0]
+    is_narrow = problem.batch * problem.m * problem.n <= problem.chip.num_sms * 128 * _NARROW_COLUMNS
+    return cluster in ((1, 1, 1), (1, 2, 1)) and is_narrow and problem.m > 256 and problem.k > 2048
 
 
 def _at_once(problem: MatmulProblem, tile: tuple[int, int], cluster: tuple[int, int, int], swap: bool) -> int:
@@ -138,7 +147,8 @@ def _many_tiles(problem: MatmulProblem) -> Iterator[Shape]:
     elif results == 1 and problem.epilogue_cost >= _LONG_EPILOGUE + _MATRIX_INPUT:
         widths = ()
     for width in widths:
-        yield from (_narrowed((128, width), ping_pong=True, **each, **fields) for each in (pair, {}))
+        if not _at_once(problem, (128, width), (1, 1, 1), False):  # with one tile, a consumer would have no partner
+            yield from (_narrowed((128, width), ping_pong=True, **each, **fields) for each in (pair, {}))
     if problem.m > _SOME_ROWS:  # for a narrow N, or a form whose stages are large
         yield from (_narrowed((128, width), most_stages=6, **fields) for width in (128, 64))
         yield _narrowed((128, 128), cluster_shape=(1, 1, 2), **fields)

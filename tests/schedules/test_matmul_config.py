@@ -108,7 +108,7 @@ def test_the_explanation_names_the_limit():
 def test_a_server_whose_m_changes_needs_a_handful_of_kernels(weight):
     ranked = [MatmulConfig.rank(m, *weight) for m in range(1, 2048, 9)]
     assert len({each[0][1].kernel for each in ranked}) <= 13
-    assert all(each[0][0] <= 1.04 * min(time_us for time_us, _ in each) for each in ranked)
+    assert all(each[0][0] <= 1.03 * min(time_us for time_us, _ in each) for each in ranked)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f32", "e4m3", "s8"])
