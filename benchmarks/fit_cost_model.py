@@ -22,10 +22,10 @@ from tl_mma.schedules.hopper_rates import Rates, rates_for
 
 DRAWS = {
     "decode": (partial(fresh_rows, low=1, high=64), 24),
-    "mid": (partial(fresh_rows, low=65, high=1024), 48),
+    "mid": (partial(fresh_rows, low=65, high=1024), 160),
     "large": (fresh_large, 12),
 }
-LEADING = 8
+LEADING = 16
 
 
 def contenders(shape):
@@ -44,7 +44,10 @@ def measure(shape):
 
 
 def fit(rows):
-    """Only differences between configs decide a pick, so most of each shape's common error is forgiven."""
+    """Only differences between configs decide a pick, so most of each shape's common error is forgiven.
+
+    Slow configs count for little, unless they are predicted to be faster than they are.
+    """
     rows = [(MatmulProblem(*row["shape"]), contenders(row["shape"]), row["us"][1:]) for row in rows]
     start = np.array(astuple(rates_for(rows[0][0])))
 
@@ -52,13 +55,15 @@ def fit(rows):
         return Rates(*(start * np.exp(logs)))
 
     def residuals(logs):
-        errors = [0.03 * logs]
+        errors = [0.015 * logs]
         for problem, configs, times in rows:
             error = np.log(
                 [estimate(each, problem, fits_twice(each), ring_stages(each), rates(logs)).total_us for each in configs]
             )
             error -= np.log(times)
-            errors.append(error - 0.7 * error.mean())
+            weights = (min(times) / np.array(times)) ** 4
+            error -= 0.8 * np.average(error, weights=weights)
+            errors.append(error * np.where(error < 0, np.sqrt(weights), weights))
         return np.concatenate(errors)
 
     return rates(least_squares(residuals, np.zeros(len(fields(Rates))), loss="soft_l1", f_scale=0.03, max_nfev=25).x)

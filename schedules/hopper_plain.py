@@ -137,9 +137,9 @@ def _at_once(problem: MatmulProblem, tile: tuple[int, int], cluster: tuple[int, 
 
 def _many_tiles(problem: MatmulProblem) -> Iterator[Shape]:
     results, pair = FORMS[problem.form].results, {"cluster_shape": (2, 1, 1)}
-    fields = {"stream_b": False, **_prefetch(problem)}
+    fields, is_mid = {"stream_b": False, **_prefetch(problem)}, problem.m <= _SOME_ROWS
     yield (128, 256 // results), pair | fields, False  # one width compiles in half the time
-    yield _narrowed((128, 256 // results), partitioned_multicast=False, **pair, **fields)
+    yield _narrowed((128, 256 // results), partitioned_multicast=False, **pair, **fields | {"stream_b": is_mid})
     # A narrow tile draws more power, and pays only where the epilogue is much of the work.
     widths: tuple[int, ...] = (192 // results,)
     if results == 1 and problem.epilogue_cost >= _LONG_EPILOGUE and problem.k <= 2048:
@@ -149,6 +149,6 @@ def _many_tiles(problem: MatmulProblem) -> Iterator[Shape]:
     for width in widths:
         if not _at_once(problem, (128, width), (1, 1, 1), False):  # with one tile, a consumer would have no partner
             yield from (_narrowed((128, width), ping_pong=True, **each, **fields) for each in (pair, {}))
-    if problem.m > _SOME_ROWS:  # for a narrow N, or a form whose stages are large
+    if not is_mid:  # for a narrow N, or a form whose stages are large
         yield from (_narrowed((128, width), most_stages=6, **fields) for width in (128, 64))
         yield _narrowed((128, 128), cluster_shape=(1, 1, 2), **fields)
