@@ -84,8 +84,8 @@ def _accumulator_registers(config: "MatmulConfig") -> int:
     registers = math.prod(config.block_tile_shape[:2]) // threads * form.results
     if form.int4_groups:  # packed words, and two parts of A
         return registers + (56 + 2 * form.int4_groups.words) * config.block_tile_shape[0] * 2 // threads
-    if form.shifted:  # a block of K as it was loaded, and as A
-        return registers + 34 * config.block_tile_shape[0] * 2 // threads
+    if form.shifted:  # a block of K as it was loaded, and as A, less the 18 that the limits keep for a store
+        return registers + 34 * config.block_tile_shape[0] * 2 // threads - 18
     return registers + registers * form.promotes // column_passes(config)
 
 

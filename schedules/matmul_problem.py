@@ -74,7 +74,7 @@ class Form:
     def stage_bytes(self, tile: tuple[int, int, int], swap_ab: bool, bits: int) -> int:
         """What one K tile of every operand takes in shared memory."""
         (tile_m, tile_n), (a_row_bytes, b_row_bytes) = tile[:2][:: -1 if swap_ab else 1], self.row_bytes(tile[2], bits)
-        overlap_bytes = tile[0] * VECTOR_BYTES * bool(self.shifted)
+        overlap_bytes = tile[0] * 2 * shifted.PHASES * bool(self.shifted)
         return len(self.left) * tile_m * a_row_bytes + len(self.right) * tile_n * b_row_bytes + overlap_bytes
 
 

@@ -5,6 +5,7 @@ import torch
 
 import tl_mma
 from tests.support import assert_assembles, assert_exact, product
+from tl_mma.ops.strided import Named
 from tl_mma.runtime.ahead import Collector
 from tl_mma.runtime.devices import intercepted_by
 from tl_mma.schedules import MatmulConfig, as_chip
@@ -36,6 +37,20 @@ def test_every_k_and_stride_modulo_8(machine, k):
         assert_exact(tl_mma.matmul(a, b, config=WEIGHT_STAYS, target=machine.target), product(a, b))
 
 
+@pytest.mark.parametrize("n", [2, 7, 16, 17, 64, 79, 80])
+def test_rows_that_fill_their_storage_and_end_in_any_phase(machine, n):
+    for k in 3, 77:
+        a, b = machine.integers(5, k), machine.integers(n, k).T
+        assert form_of(a, b, config=WEIGHT_STAYS) == "shifted_b"
+        assert_exact(tl_mma.matmul(a, b, config=WEIGHT_STAYS, target=machine.target), product(a, b))
+
+
+def test_a_copy_too_large_for_one_word_a_thread(machine):
+    a = among_nans(machine.integers(131, 1031), 2, 1)
+    copy = Named(a, ("m", "k")).repacked("k", as_chip(machine.target)).tensor
+    assert torch.equal(copy.as_strided((131, 1088), (1088, 1)), torch.nn.functional.pad(a, (0, 57)))
+
+
 @pytest.mark.parametrize("offset", range(1, 8))
 def test_every_base_offset(machine, offset):
     a, b = among_nans(machine.integers(5, 75), 1, offset), machine.integers(19, 75)
@@ -49,6 +64,7 @@ def test_every_base_offset(machine, offset):
         ROWS_STAY,
         MatmulConfig((128, 32, 128), cluster_shape=(1, 1, 2), swap_ab=True, prefetch_steps=2, form="shifted_b"),
         MatmulConfig((128, 64, 64), cluster_shape=(1, 2, 1), swap_ab=True, tile_width=40, form="shifted_b"),
+        MatmulConfig((192, 32, 64), cluster_shape=(1, 3, 1), num_consumer=3, prefetch_kib=8, form="shifted_a"),
         MatmulConfig((128, 32, 64), ping_pong=True, num_k_partitions=2, form="shifted_a"),
     ],
     ids=str,
@@ -90,10 +106,11 @@ def test_by_default_the_larger_operand_stays(m, n, k, options, form):
     assert form_of(empty(m, k), empty(n, k).T, **options) == form
 
 
-def test_the_widest_default_spills_nothing():
+@pytest.mark.parametrize(("m", "n", "width"), [(512, 33791, 256), (384, 12671, 192)])
+def test_the_largest_defaults_spill_nothing(m, n, width):
     with intercepted_by(collector := Collector(as_chip("sm_90a"))):
-        tl_mma.matmul(empty(512, 8195), empty(33791, 8195).T, target="sm_90a")
-    assert_assembles(collector.kernels[-1], r"HGMMA\.64x256x16\S* R\d+, R\d+")
+        tl_mma.matmul(empty(m, 8195), empty(n, 8195).T, target="sm_90a")
+    assert_assembles(collector.kernels[-1], rf"HGMMA\.64x{width}x16\S* R\d+, R\d+")
 
 
 @pytest.mark.parametrize(
@@ -117,6 +134,7 @@ def test_an_illegal_config_cannot_be_made(fields, message):
         MatmulConfig((128, 176, 64), num_pipeline_stages=2, ping_pong=True),
         MatmulConfig((128, 256, 64), tile_width=136),
         MatmulConfig((128, 64, 64), swap_ab=True, tile_width=56),
+        MatmulConfig((128, 64, 64), cluster_shape=(1, 1, 2), swap_ab=True, tile_width=56),
     ],
     ids=str,
 )

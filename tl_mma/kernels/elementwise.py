@@ -8,6 +8,8 @@ import tilelang.language as T
 from tl_mma.kernels.epilogue import Epilogue
 from tl_mma.kernels.launch_order import overlap_launches
 from tl_mma.kernels.signature import Place, TensorType, declare
+from tl_mma.language import current_target
+from tl_mma.language.prefetch import PREFETCH_LINE
 from tl_mma.layouts.shifted import fragment_k
 from tl_mma.runtime import jit
 
@@ -15,6 +17,7 @@ ROW_BYTES = 128  # repacked rows are padded to this, which is what one TMA reque
 PART_COLUMNS = 4  # the rows of partial sums are padded to 16 bytes
 SUMS_IN_FLIGHT = 32  # that one thread loads at once
 _THREADS = 256
+_CHUNK_WORDS = ROW_BYTES // 4
 # Bits of an f32. The parts of anything above the largest split would round up to an infinity.
 _SIGN_BIT, _TF32_MASK, _SMALLEST_TF32, _LARGEST_SPLIT = 0x80000000, 0xFFFFE000, 0x2000, 0x7F7FFFFC
 
@@ -46,35 +49,68 @@ def _below_tf32(x: Any) -> Any:
     return T.reinterpret(T.max(rounded, T.min(high, T.uint32(_SMALLEST_TF32))) | bits & T.uint32(_SIGN_BIT), "float32")
 
 
-@jit
-def repack(source_type: TensorType, low_part: bool, in_fragment_order: bool) -> Any:
-    """Copy (..., row, column) with any strides into contiguous rows that are padded with zeros to `ROW_BYTES`."""
-    leading = source_type.axes[:-2]
-    chunk = ROW_BYTES * 8 // T.dtype(source_type.dtype).bits
-    transposing = source_type.unit_axis == "row"
-    rows, columns = (128, chunk) if transposing else (8, 8 * chunk)
+def _declare_copy(source_type: TensorType, rows: int, chunks: int) -> tuple[Any, Any, dict[str, Any]]:
+    """A repack's source, its (..., row, chunk, element) result, and the number of blocks along each axis."""
+    sizes, tensors = declare({"source": source_type})
+    counts, row_chunks = {axis: sizes[axis] for axis in source_type.axes[:-2]}, T.dynamic("chunks")
+    shape = [*counts.values(), sizes["row"], row_chunks, ROW_BYTES * 8 // T.dtype(source_type.dtype).bits]
+    counts.update(row=T.ceildiv(sizes["row"], rows), chunk=T.ceildiv(row_chunks, chunks))
+    return tensors["source"].buffer, T.arg("packed", T.Tensor(shape, source_type.dtype)), counts
+
+
+@jit(pass_configs={"tl.disable_safe_memory_legalize": True})  # its guards would be most of the instructions
+def repack(source_type: TensorType, low_part: bool, in_fragment_order: bool, rows: int) -> Any:
+    """Copy (..., row, column) with any strides into contiguous rows that are padded with zeros to `ROW_BYTES`.
+
+    A thread takes one word of each of `rows` rows.
+    """
+    word, chunks = 32 // T.dtype(source_type.dtype).bits, _THREADS // _CHUNK_WORDS
+    stored_column = fragment_k if in_fragment_order else lambda column: column
 
     @T.prim_func
     def repack() -> None:
-        sizes, tensors = declare({"source": source_type})
-        chunks = T.dynamic("chunks")
-        shape = [*(sizes[axis] for axis in leading), sizes["row"], chunks, chunk]
-        packed = T.arg("packed", T.Tensor(shape, source_type.dtype))
-        counts = {axis: sizes[axis] for axis in leading}
-        counts.update(row=T.ceildiv(sizes["row"], rows), column=T.ceildiv(chunks * chunk, columns))
+        source, packed, counts = _declare_copy(source_type, rows, chunks)
         with T.Kernel(math.prod(counts.values()), threads=_THREADS) as block:
-            place = _place(block, counts)
-            outer = [place[axis] for axis in leading]
-            row, column = place["row"] * rows, place["column"] * columns
-            tile = T.alloc_shared((rows, columns + 4 * transposing), source_type.dtype)
+            place, lane = _place(block, counts), T.get_thread_binding() % _CHUNK_WORDS
+            outer, row = [place[axis] for axis in source_type.axes[:-2]], place["row"] * rows
+            chunk, last_row = place["chunk"] * chunks + T.get_thread_binding() // _CHUNK_WORDS, source.shape[-2] - 1
+            column, values = (chunk * _CHUNK_WORDS + lane) * word, T.alloc_local((rows, word), source_type.dtype)
+            T.clear(values)
+            if current_target().has_clusters:  # noqa: SIM102
+                if lane < rows and column < source.shape[-1]:
+                    PREFETCH_LINE.emit(T.address_of(source[(*outer, T.min(row + lane, last_row), column)]))
             overlap_launches(hand_on_first=True)
-            # Threads read along the source's contiguous axis, one element each, since its rows start anywhere.
-            for i, j in T.Parallel(*(columns, rows) if transposing else (rows, columns), coalesced_width=1):
-                r, c = (j, i) if transposing else (i, j)
-                value = tensors["source"].buffer[(*outer, row + r, column + c)]
-                tile[r, fragment_k(c) if in_fragment_order else c] = _below_tf32(value) if low_part else value
+            for j in T.unroll(word):  # by elements, since the rows start anywhere
+                if column + j < source.shape[-1]:
+                    for i in T.unroll(rows):
+                        values[i, j] = source[(*outer, T.min(row + i, last_row), column + j)]
+            for i in T.unroll(rows):
+                if row + i <= last_row and chunk < packed.shape[-2]:
+                    for j in T.vectorized(word):
+                        at = (*outer, row + i, chunk, stored_column(lane * word) + j)
+                        packed[at] = _below_tf32(values[i, j]) if low_part else values[i, j]
+
+    return repack
+
+
+@jit
+def repack_columns(source_type: TensorType, low_part: bool, in_fragment_order: bool) -> Any:
+    """As `repack`, for a source whose columns are contiguous."""
+    rows = 128
+
+    @T.prim_func
+    def repack() -> None:
+        source, packed, counts = _declare_copy(source_type, rows, 1)
+        with T.Kernel(math.prod(counts.values()), threads=_THREADS) as block:
+            place, columns = _place(block, counts), int(packed.shape[-1])
+            outer, row = [place[axis] for axis in source_type.axes[:-2]], place["row"] * rows
+            tile = T.alloc_shared((rows, columns + 4), source_type.dtype)
+            overlap_launches(hand_on_first=True)
+            for j, i in T.Parallel(columns, rows, coalesced_width=1):
+                value = source[(*outer, row + i, place["chunk"] * columns + j)]
+                tile[i, fragment_k(j) if in_fragment_order else j] = _below_tf32(value) if low_part else value
             for i, j in T.Parallel(rows, columns):
-                packed[(*outer, row + i, place["column"] * (columns // chunk) + j // chunk, j % chunk)] = tile[i, j]
+                packed[(*outer, row + i, place["chunk"], j)] = tile[i, j]
 
     return repack
 

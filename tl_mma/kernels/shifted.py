@@ -31,6 +31,12 @@ class ShiftedRows(Matmul):
     def weight_sources(self, tile: Place, step: Any) -> dict[str, Any]:
         return {name: source for name, source in self.sources(tile, step).items() if self.is_left(name)}
 
+    def prefetch_weights(self) -> None:
+        in_place = self.operands[self.terms[0][0]].transposed().at({})
+        tl_mma.prefetch_rows(
+            in_place, self._prefetch_kib, parts=self._splits, part_rows=self.k_steps * self.config.k_step
+        )
+
     def sums(self, tiled: tl_mma.TiledMma | None = None, passes: int = 1) -> Sums:
         return _ShiftedSums(self)
 
@@ -48,5 +54,5 @@ class _ShiftedSums(Sums):
         for k in range(0, self._matmul.config.k_step, BLOCK_K):
             self._reader.read(tiles[self._left], k)
             tl_mma.wait(self._realigned)
-            self._reader.realign(self._realigned)
+            self._reader.realign(self._realigned, self._matmul.sizes["stored_k"] - start["k"] - k)
             self.multiply(self._realigned, tiles[self._right][k : k + BLOCK_K, :], 0, clear=k == 0 and first)

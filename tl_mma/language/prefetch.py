@@ -10,7 +10,7 @@ from tl_mma.language.tensors import Corner, is_column_major
 from tl_mma.language.trace import assign, computed_once, current_trace, variable
 from tl_mma.lowering.emitter import Expr, Instruction, unsigned, when
 
-_PREFETCH_LINE = Instruction("prefetch_line", "prefetch.global.L2 [%0];", "l")
+PREFETCH_LINE = Instruction("prefetch_line", "prefetch.global.L2 [%0];", "l")
 _LINE_BYTES = 128
 _RUN_LINES = 4  # adjacent ones, which memory reads from one open page
 
@@ -44,5 +44,5 @@ def prefetch_rows(matrix: Any, kib: Expr, *, parts: Expr = 1, part_rows: Expr = 
         column = (run - layer * runs_across).astype("int32") * run_columns + offset * (not along_k)
         place = corner.moved(computed_once(row, "row"), computed_once(column, "column"))
         with when(place.is_inside()):
-            _PREFETCH_LINE.emit(T.address_of(place.tensor[place.indices]))
+            PREFETCH_LINE.emit(T.address_of(place.tensor[place.indices]))
         assign(upcoming, upcoming[0] + len(threads))

@@ -1,8 +1,8 @@
 """Rows that start anywhere, from global memory into wgmma's A: see `layouts.shifted`."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,14 +14,24 @@ from tl_mma.language.cluster import cluster_position, multicast_mask
 from tl_mma.language.slots import Slot, SlotBuffer
 from tl_mma.language.stage_pool import PackedTile, StagePool, unpacked
 from tl_mma.language.tensors import Corner, is_column_major, strides
-from tl_mma.language.trace import active_threads, computed_once, current_trace, is_multiple, lane_index, warp_index
+from tl_mma.language.trace import (
+    active_threads,
+    assign,
+    computed_once,
+    current_trace,
+    is_multiple,
+    lane_index,
+    variable,
+    warp_index,
+)
 from tl_mma.layouts.checks import require_multiple, require_one_of
-from tl_mma.layouts.shifted import K_STEPS, PHASES, RUN_K
+from tl_mma.layouts.shifted import BLOCK_K, K_STEPS, PHASES, RUN_K
 from tl_mma.lowering import ptx
 from tl_mma.lowering.buffers import pointer
 from tl_mma.lowering.emitter import Expr, Instruction, unrolled, unsigned, when
 
 _TAKE_BYTES = Instruction("take_bytes", "prmt.b32 %0, %1, %2, %3;", "=r*1,r,r,r")
+_KEEP_BYTES = Instruction("keep_bytes", "prmt.b32 %0, %0, %1, %2;", "+r*1,r,r")
 _RUN_WORDS = RUN_K // 2 + 1
 # A row of a box spans two lines of L2, and fetching their neighbours too takes a tenth longer.
 _PROMOTION_BYTES = 128
@@ -56,10 +66,11 @@ class ShiftedBuffer(SlotBuffer):
     def load(self, source: Any, stage: Expr, barrier: Expr, ctas: int = 1, columns: Expr | None = None) -> None:
         mask = multicast_mask(self.sharing_axes)
         require_one_of(ctas, (1,), "ctas of a Pipeline with shifted rows")
-        corner = self._corner(source)
-        ptx.EXPECT_BYTES.emit(barrier, self._by_height(corner, lambda height: height * PHASES * self.tile.k * 2))
+        corner, base = self._corner(source), computed_once(self._address(stage), "base")
+        height = T.Select(self._is_whole(corner), self.tile.mn // PHASES, self._last_height(corner))
+        ptx.EXPECT_BYTES.emit(barrier, height * PHASES * self.tile.k * 2)
         for phase, box in self._own_phases(corner):
-            start = self._address(stage) + unsigned(phase * self.size_bytes // PHASES)
+            start = base + unsigned(phase * (self.size_bytes // PHASES))
             ptx.tma_load(2, self.sharers > 1).emit(start, barrier, tma.l2_policy(self.slot.evict), *box, *mask)
 
     def prefetch(self, source: Any) -> None:
@@ -75,30 +86,40 @@ class ShiftedBuffer(SlotBuffer):
             )
         return corner
 
-    def _own_phases(self, corner: Corner) -> Iterator[tuple[int, list[Expr]]]:
-        readers = self.sharers if self.slot.partitioned else 1
-        for reader in range(readers):
-            with when(self.sharers == 1 or cluster_position(self.sharing_axes[0]) == reader):
-                yield from ((phase, self._box(corner, phase)) for phase in range(reader, PHASES, readers))
-
-    def _box(self, corner: Corner, phase: int) -> list[Expr]:
-        """A phase's tensor map sees 8 rows as one, which ends where its own row does. Past that, TMA reads zeros."""
+    def _own_phases(self, corner: Corner) -> Iterator[tuple[Expr, list[Expr]]]:
+        """A tensor map sees 16 rows as one. Those after the last whole 16 need a second, which ends where they do."""
         tensor, (row, column), stride = corner.tensor, corner.indices, strides(corner.tensor)[0]
-        start = phase * stride.astype("int32")
-        shape = T.ceildiv(tensor.shape[0] - phase, PHASES), start + tensor.shape[1]
-        eights = T.StridedTensor(shape, (PHASES * stride, 1), tensor.dtype, data=tensor.data)
-        line: Any = SimpleNamespace(chunk_elements=self.tile.k, swizzle_bytes=0)
-        at = Corner(eights, (row // PHASES, (start & -PHASES) + column))
-        box = partial(tma.box_operands, at, line, promotion_bytes=_PROMOTION_BYTES)
-        return [self._by_height(corner, lambda height: box(height)[0]), *box(1)[1:]]
+        rows, count = tensor.shape[0], PHASES // math.gcd(PHASES, self.sharers if self.slot.partitioned else 1)
+        first = count * cluster_position(self.sharing_axes[0]) if self.sharers > 1 else 0
+        # Worked out from the phase, the coordinates would be kept from step to step, and spill.
+        start, step = variable("start", first * stride.astype("int32") + column), stride.astype("int32")
 
-    def _by_height(self, corner: Corner, value_for: Callable[[Expr], Expr]) -> Expr:
-        """A value that depends on how many rows a box has: fewer in the last tile, unless the slot has `zero_fill`."""
-        rows, tile_rows, whole = corner.tensor.shape[0], self.tile.mn, value_for(self.tile.mn // PHASES)
-        if self.slot.zero_fill or not is_multiple(corner.indices[0], tile_rows):
-            return whole
-        last = value_for(T.max(1, T.ceildiv(T.truncmod(rows, tile_rows), PHASES)))
-        return T.Select(corner.indices[0] + tile_rows <= rows, whole, last)
+        def box(groups: Expr, phases: Expr, height: Expr) -> list[Expr]:
+            shape = groups, (phases - 1) * step + tensor.shape[1]
+            grouped = T.StridedTensor(shape, (PHASES * stride, 1), tensor.dtype, data=tensor.data)
+            line: Any = SimpleNamespace(chunk_elements=self.tile.k, swizzle_bytes=0)
+            at = Corner(grouped, (row // PHASES, start[0] & -PHASES))
+            return tma.box_operands(at, line, height, _PROMOTION_BYTES)
+
+        whole = T.max(1, rows // PHASES), T.min(rows, PHASES)
+        ragged = T.ceildiv(rows, PHASES), T.truncmod(rows - 1, PHASES) + 1
+        with when(first < PHASES):
+            with when(self._is_whole(corner)), unrolled(count, "phase") as phase:
+                yield first + phase, box(*whole, self.tile.mn // PHASES)
+                assign(start, start[0] + step)
+            with when(T.Not(self._is_whole(corner))), unrolled(count, "phase") as phase:
+                longer, shorter = (box(*each, self._last_height(corner)) for each in (ragged, whole))
+                yield first + phase, [T.Select(first + phase < ragged[1], longer[0], shorter[0]), *longer[1:]]
+                assign(start, start[0] + step)
+
+    def _is_whole(self, corner: Corner) -> Expr:
+        return corner.indices[0] + self.tile.mn <= corner.tensor.shape[0]
+
+    def _last_height(self, corner: Corner) -> Expr:
+        """The rows of a box in a tile that passes the tensor's end: fewer, unless the slot has `zero_fill`."""
+        if self.slot.zero_fill or not is_multiple(corner.indices[0], self.tile.mn):
+            return self.tile.mn // PHASES
+        return T.max(1, T.ceildiv(T.truncmod(corner.tensor.shape[0], self.tile.mn), PHASES))
 
 
 class ShiftedReader:
@@ -109,19 +130,17 @@ class ShiftedReader:
         require_multiple(rows, len(threads) // 2, "the rows of the slot", "64 for each warpgroup")
         warp, wave_rows = warp_index() - threads.start // 32, rows * 128 // len(threads)
         self._row_bytes, self._blocks = 2 * (columns + PHASES), range(0, wave_rows, 64)
-        phase, stride = lane_index() // 4, strides(slot.like)[0].astype("int32")
-        shift = phase * stride & PHASES - 1
-        line = phase * (rows // PHASES) + warp // 4 * (wave_rows // PHASES) + warp % 4 * 2
-        offset = line * self._row_bytes + lane_index() % 4 * RUN_K * 2 + (shift >> 1) * 4
-        # Phases that start in the same word would meet in one bank, so half of them read their second row first.
-        self._is_reversed = computed_once(T.Select(stride & 1 == 1, phase & 1, phase >> 2), "is_reversed")
-        self._offsets = [
-            computed_once(unsigned(offset + (half ^ self._is_reversed) * self._row_bytes), "run_offset")
-            for half in (0, 1)
-        ]
-        self._skipped_bytes = computed_once((shift & 1) * 2, "skipped_bytes")
+        phases, stride = [lane_index() // 4 + half for half in (0, 8)], strides(slot.like)[0].astype("int32")
+        line = warp // 4 * (wave_rows // PHASES) + warp % 4
+        self._first_k = lane_index() % 4 * RUN_K
+        self._offsets = []
+        for phase in phases:
+            word_bytes = 2 * (self._first_k + (phase * stride & PHASES - 2))
+            offset = (phase * (rows // PHASES) + line) * self._row_bytes + word_bytes
+            self._offsets.append(computed_once(unsigned(offset), "run_offset"))
+        self._skipped_bytes = computed_once((phases[0] * stride & 1) * 2, "skipped_bytes")
         self._runs = [
-            [IRBuilder.name("run", T.alloc_local((_RUN_WORDS,), "uint32")) for _ in (0, 1)] for _ in self._blocks
+            [IRBuilder.name("run", T.alloc_local((_RUN_WORDS,), "uint32")) for _ in phases] for _ in self._blocks
         ]
 
     def read(self, tile: ShiftedTile, first_k: int) -> None:
@@ -132,11 +151,19 @@ class ShiftedReader:
                     skipped = unsigned(block // PHASES * self._row_bytes + 2 * first_k + 4 * word)
                     ptx.load_words(1).emit(pointer(run, (word,), 1, "w"), tile.address + offset + skipped)
 
-    def realign(self, fragment: Any) -> None:
-        """Fill a (rows, 64) fragment that `mma` takes as A with what was read."""
+    def realign(self, fragment: Any, k_left: Expr) -> None:
+        """Fill a (rows, 64) fragment that `mma` takes as A with what was read, and with zeros from `k_left` on."""
+        for run, pair, register in self._pairs(fragment):
+            take_word(register, run[pair], run[pair + 1], self._skipped_bytes)
+        with when(k_left < BLOCK_K):  # what follows a row is the next one
+            own_left = computed_once(k_left - self._first_k, "own_left")
+            for _, pair, register in self._pairs(fragment):
+                selector = T.Select(own_left > 2 * pair + 1, 0x3210, T.Select(own_left > 2 * pair, 0x4410, 0x4444))
+                _KEEP_BYTES.emit(register, 0, selector)
+
+    def _pairs(self, fragment: Any) -> Iterator[tuple[Any, Expr, Expr]]:
+        """The run, the place in it, and the fragment's register, of every two elements."""
         for block, runs in zip(self._blocks, self._runs, strict=True):
-            for half in (0, 1):
+            for half, run in enumerate(runs):
                 with unrolled(RUN_K // 2, "pair") as pair:
-                    words = pair, pair + 1
-                    low, high = (T.Select(self._is_reversed == half, runs[0][each], runs[1][each]) for each in words)
-                    take_word(pointer(fragment, (block + 8 * half, 8 * pair), 2, "w"), low, high, self._skipped_bytes)
+                    yield run, pair, pointer(fragment, (block + 8 * half, 8 * pair), 2, "rw")

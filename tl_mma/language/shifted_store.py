@@ -11,12 +11,12 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as build
 
 from tl_mma.language.shifted import take_word
-from tl_mma.language.tensors import Corner, strides
+from tl_mma.language.tensors import Corner, is_column_major, strides
 from tl_mma.language.trace import assign, computed_once, lane_index, variable
 from tl_mma.layouts import SmemTile
 from tl_mma.lowering import ptx
 from tl_mma.lowering.buffers import pointer
-from tl_mma.lowering.emitter import Expr, Instruction, bind, unsigned, when
+from tl_mma.lowering.emitter import Expr, Instruction, bind, unrolled, unsigned, when
 from tl_mma.schedules import MmaTiling
 
 _ROWS = 8
@@ -29,11 +29,14 @@ _STORE_VECTOR = Instruction("store_vector", "@%2 st.global.v4.b32 [%0], {%1};", 
 
 def has_rows(corner: Corner) -> bool:
     """Whether `store_rows` can write there."""
-    return corner.dtype.bits == 16 and getattr(strides(corner.tensor)[-1], "value", None) == 1
+    return corner.dtype.bits == 16 and any(getattr(each, "value", None) == 1 for each in strides(corner.tensor)[-2:])
 
 
 def store_rows(fragment: Any, tiling: MmaTiling, corner: Corner, staging: Expr, staging_bytes: int) -> None:
     """Write this warp's rows of an f32 fragment, the first of them at `corner`, 8 at a time."""
+    if is_column_major(corner.tensor):
+        _store_elements(fragment, tiling, corner)
+        return
     (rows, columns), widest = tiling.wave_shape, staging_bytes // (2 * _ROWS)
     ptx.wait_stores(0).emit()
     for row in (block + half for block in range(0, rows, tiling.atom.m) for half in (0, _ROWS)):
@@ -53,7 +56,7 @@ def write_columns(staged: Callable[[Expr, Expr], Expr], shape: tuple[int, int], 
     with when(corner.is_inside()):
         runs = _Runs(corner, (columns, length), along=-2)
         cursor = variable("cursor", runs.first_byte, "uint64")
-        with _loop(columns, unrolled=4) as column:
+        with _loop(columns, at_once=4) as column:
             first = computed_once(lane_index() - (cursor[0].astype("int32") >> 1 & _SECTOR - 1), "first")
             end = computed_once(unsigned(T.Select(column < runs.count, runs.length, 0)), "end")
             held = [_element(staged(first + row & length - 1, column)) for row in range(0, length, 32)]
@@ -61,6 +64,22 @@ def write_columns(staged: Callable[[Expr, Expr], Expr], shape: tuple[int, int], 
             for turn, bits in enumerate([*held, held[0]]):
                 _STORE_ELEMENT.emit(_after(start, 32 * turn), bits, unsigned(first + 32 * turn) < end)
             assign(cursor, cursor[0] + runs.stride_bytes)
+
+
+def _store_elements(fragment: Any, tiling: MmaTiling, corner: Corner) -> None:
+    """Straight from the lanes that hold them: a warp has too little of a column for staging to make a long run."""
+    (rows, columns), pack = tiling.wave_shape, ptx.pack_pair(corner.dtype)
+    for row in range(0, rows, tiling.atom.m):
+        with when((start := corner.moved(row + lane_index() // 4, lane_index() % 4 * 2)).is_inside()):
+            runs = _Runs(start, (columns, 2 * _ROWS), along=-2)
+            cursor = variable("cursor", runs.first_byte, "uint64")
+            with unrolled(columns // 4, "index") as index:
+                column = index // 2 * 8 + index % 2
+                for down in 0, _ROWS:
+                    bits = pack(*[pointer(fragment, (row + down, column), 1)] * 2)
+                    is_inside = T.And(column < runs.count, down < runs.length)
+                    _STORE_ELEMENT.emit(_after(cursor[0], down), bits.astype("uint16"), is_inside)
+                assign(cursor, cursor[0] + runs.stride_bytes * (1 + index % 2 * 6).astype("uint64"))
 
 
 class _Runs:
@@ -101,7 +120,7 @@ class _Strip:
         first_row, column = lane_index() // lanes_along, lane_index() % lanes_along * _VECTOR
         words = IRBuilder.name("words", T.alloc_local((8,), "uint32"))
         cursor = variable("cursor", _after(self._rows.start(first_row), column), "uint64")
-        with _loop(_ROWS * lanes_along // 32, unrolled=2) as step:
+        with _loop(_ROWS * lanes_along // 32, at_once=2) as step:
             row, head = first_row + step * (32 // lanes_along), _head(cursor[0])
             for half in (0, 1):
                 ptx.load_words(4).emit(pointer(words, (4 * half,), 4, "w"), self._staged(row, column + half * _VECTOR))
@@ -129,9 +148,9 @@ class _Strip:
         return self._staging + unsigned(tile.address_bytes(row, T.Select(column < tile.k, column, 0)))
 
 
-def _loop(count: int, unrolled: int) -> Any:
+def _loop(count: int, at_once: int) -> Any:
     """Unrolled in full, its loads would take registers that the sums still need."""
-    return build.unroll(0, count, annotations={"pragma_unroll_factor": unrolled})
+    return build.unroll(0, count, annotations={"pragma_unroll_factor": at_once})
 
 
 def _element(address: Expr) -> Expr:

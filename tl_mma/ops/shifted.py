@@ -4,14 +4,15 @@ import math
 from dataclasses import replace
 from functools import lru_cache
 
-from tl_mma.layouts.shifted import MAX_STRIDE, PHASES
+from tl_mma.layouts.shifted import MAX_STRIDE
 from tl_mma.layouts.smem import VECTOR_BYTES
+from tl_mma.ops import staggered
 from tl_mma.ops.strided import Named
 from tl_mma.schedules import Chip, MatmulConfig, MatmulProblem
 
 # Measured on an H100.
 _COPY_US = 1.5
-_COPIED_BYTES_PER_US = 1.5e6
+_COPIED_BYTES_PER_US = 1.6e6
 
 
 def choose_form(a: Named, b: Named, epilogue_cost: int, config: MatmulConfig | None, chip: Chip) -> str | None:
@@ -23,6 +24,8 @@ def choose_form(a: Named, b: Named, epilogue_cost: int, config: MatmulConfig | N
         return None
     if config is not None:
         return config.form if isinstance(config, MatmulConfig) and config.form in copies else None
+    if "shifted_b" not in copies and staggered.pays(a, b):
+        return None
     copies["plain"] = [each for each in matrices.values() if not any(map(each.as_rows, each.axes[-2:]))]
     (*batch, m, k), n = a.tensor.shape, b.size("n")
     problem = MatmulProblem(m, n, k, a.tensor.dtype, chip, batch=math.prod(batch), epilogue_cost=epilogue_cost)
@@ -50,8 +53,7 @@ def _can_stay(matrix: Named) -> bool:
     tensor, across = matrix.tensor, next(axis for axis in matrix.axes if axis != "k")
     if tensor.ndim != 2 or tensor.element_size() != 2 or tensor.data_ptr() % VECTOR_BYTES or matrix.as_rows("k"):
         return False
-    has_rows = matrix.stride("k") == 1 and matrix.size("k") <= matrix.stride(across) <= MAX_STRIDE
-    return has_rows and matrix.size(across) >= PHASES
+    return matrix.stride("k") == 1 and matrix.size("k") <= matrix.stride(across) <= MAX_STRIDE
 
 
 @lru_cache(maxsize=4096)

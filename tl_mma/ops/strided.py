@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
-from tl_mma.kernels.elementwise import ROW_BYTES, repack
+from tl_mma.kernels.elementwise import ROW_BYTES, repack, repack_columns
 from tl_mma.kernels.signature import TensorType
 from tl_mma.runtime.plans import span
 from tl_mma.schedules import Chip
 
 _VECTOR_BYTES = 16
 _MAX_STRIDE_BYTES = 1 << 36  # a CopyRing's; TMA's is 16 times that
+_BRIEF_COPY_BYTES = 1 << 18  # latency is all of its time, so it is spread over as many threads as can be
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,11 @@ class Named:
         *outer, length = source.tensor.shape
         chunk = ROW_BYTES // self.tensor.element_size()
         packed = self.tensor.new_empty(*outer, -(-length // chunk), chunk)
-        repack(source.type(), low_part, in_fragment_order, target=chip)(source.tensor, packed)
+        options = source.type(), low_part, in_fragment_order
+        if source.type().unit_axis == "row":
+            repack_columns(*options, target=chip)(source.tensor, packed)
+        else:
+            repack(*options, 1 if packed.nbytes <= _BRIEF_COPY_BYTES else 4, target=chip)(source.tensor, packed)
         rows = packed.flatten(-2)[..., : None if in_fragment_order else length]
         return Named(rows.mT if flip else rows, self.axes)
 
