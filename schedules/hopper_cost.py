@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tl_mma.schedules.chips import KIB
 from tl_mma.schedules.hopper_quantised import may_end_in_halves, multiplies_by_warps
 from tl_mma.schedules.hopper_rates import Rates, rates_for
+from tl_mma.schedules.hopper_split import in_registers
 from tl_mma.schedules.matmul_problem import MatmulProblem
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ class _Work:
     def _count_bytes(self) -> None:
         config, problem, form, rates = self.config, self.problem, self.form, self.rates
         lefts, rights = (len(form.left), len(form.right))[:: self.order]
+        lefts -= len(in_registers(vars(config), form))
         left_row, right_row = form.row_bytes(config.k_step, config.dtype.bits)[:: self.order]
         straddling = [rates.shifted_row_bytes * problem.misalignment * is_k_major for is_k_major in problem.k_major]
         left_extra, right_extra = (rates.shifted_row_bytes, 0) if form.shifted else straddling[:: self.order]
@@ -190,6 +192,8 @@ def _threads_us(config: "MatmulConfig", blocks_per_sm: int, rates: Rates) -> lis
         ]
     if form.shifted:
         return [blocks * (config.k_step / 64 * rates.realign_us + multiply_us)]
+    if parts := len(in_registers(vars(config), form)):
+        return [parts * rates.split_us + len(form.terms) * multiply_us]
     if form.promotes and config.dtype.bits == 8:
         return [rates.promotion_us + blocks * (multiply_us + tile_n / 2 * rates.promotion_us_per_register)]
     return []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tl_mma.layouts import DType, find_atoms
 from tl_mma.layouts.checks import require_multiple, require_one_of
-from tl_mma.schedules import hopper_plain, hopper_quantised, hopper_shifted
+from tl_mma.schedules import hopper_plain, hopper_quantised, hopper_shifted, hopper_split
 from tl_mma.schedules.chips import KIB
 from tl_mma.schedules.hopper_cost import estimate
 from tl_mma.schedules.matmul_problem import FORMS, Form, MatmulProblem
@@ -161,6 +161,7 @@ def _memory(fields: dict[str, Any], form: Form, bits: int) -> tuple[int, int]:
     staging = warps * staging_bytes_per_warp((4 * tile_m // warps, tile_n)) * (not _packs(fields, form))
     inbox = math.ceil(warps / blocks) * (blocks - 1) * tile_m // warps * tile_n * 4 * form.results
     stage_bytes = form.stage_bytes(fields["block_tile_shape"], fields["swap_ab"], bits)
+    stage_bytes -= len(hopper_split.in_registers(fields, form)) * tile_m * fields["block_tile_shape"][2] * bits // 8
     return stage_bytes, _BARRIER_BYTES + teams * (staging + inbox) + 4 * (tile_m + tile_n) * form.row_scaled
 
 
@@ -181,6 +182,8 @@ def candidate(problem: MatmulProblem, fields: dict[str, Any], half_sm: bool = Fa
 
 def candidates(problem: MatmulProblem, fixed: dict[str, Any]) -> Iterator[dict[str, Any]]:
     family = hopper_shifted if FORMS[problem.form].shifted else hopper_plain if problem.is_plain else hopper_quantised
+    if problem.form.endswith("split") and not fixed:
+        family = hopper_split
     for tile, fields, half_sm in family.shapes(problem):
         fields = {"block_tile_shape": (*tile, _ROW_BYTES * 8 // problem.dtype.bits)[:3]} | fields
         if fixed.keys() & {"block_tile_shape", "mma_shape", "num_pipeline_stages"}:  # they mean exactly that

@@ -47,6 +47,7 @@ class Rates:
     dequantise_issue_us: float = 0.25  # of that, the part that no other warpgroup can overlap
     by_warps_factor: float = 0.835  # on both, where mma.sync multiplies
     realign_us: float = 0.118  # for 64 rows and 64 of K
+    split_us: float = 0.4  # for 64 rows of a step of f32 weights
     shifted_row_bytes: float = 76  # what a row that starts inside a line of L2 costs, beyond its own bytes
 
 

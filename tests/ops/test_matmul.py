@@ -142,6 +142,15 @@ def test_float32_follows_the_tf32_switch(machine, tf32, k):
         assert ours < 2 * error(a @ b, exact)
 
 
+@on("sm_90a")
+@pytest.mark.parametrize("tf32", [False], indirect=True)
+@pytest.mark.parametrize(("m", "n"), [(9, 150), (150, 9)])
+def test_hopper_writes_the_low_part_of_only_the_smaller_float32_operand(machine, tf32, m, n):
+    a, b = machine.normal(m, 200, dtype="f32"), machine.normal(n, 200, dtype="f32").T
+    assert tl_mma.plan(tl_mma.matmul, a, b, target="sm_90a").kernels.count("repack") == 1
+    assert error(multiply(machine, a, b), product(a, b)) < 2 * error(a @ b, product(a, b))
+
+
 @on("sm_90a", "sm_80", "sm_100a")
 @pytest.mark.parametrize("tf32", [False], indirect=True)
 def test_float32_infinities_and_extremes(machine, tf32):

@@ -35,7 +35,7 @@ def _held(value: Any) -> Any:
     return T.alloc_var("int32", init=value)[0]
 
 
-def _below_tf32(x: Any) -> Any:
+def below_tf32(x: Any) -> Any:
     """What tensor cores drop from an f32, rounded so that they keep all of it.
 
     It has the sign of what they keep, and is zero only if that is. All four products of the parts of an infinity and
@@ -88,7 +88,7 @@ def repack(source_type: TensorType, low_part: bool, in_fragment_order: bool, row
                 if row + i <= last_row and chunk < packed.shape[-2]:
                     for j in T.vectorized(word):
                         at = (*outer, row + i, chunk, stored_column(lane * word) + j)
-                        packed[at] = _below_tf32(values[i, j]) if low_part else values[i, j]
+                        packed[at] = below_tf32(values[i, j]) if low_part else values[i, j]
 
     return repack
 
@@ -108,7 +108,7 @@ def repack_columns(source_type: TensorType, low_part: bool, in_fragment_order: b
             overlap_launches(hand_on_first=True)
             for j, i in T.Parallel(columns, rows, coalesced_width=1):
                 value = source[(*outer, row + i, place["chunk"] * columns + j)]
-                tile[i, fragment_k(j) if in_fragment_order else j] = _below_tf32(value) if low_part else value
+                tile[i, fragment_k(j) if in_fragment_order else j] = below_tf32(value) if low_part else value
             for i, j in T.Parallel(rows, columns):
                 packed[(*outer, row + i, place["chunk"], j)] = tile[i, j]
 

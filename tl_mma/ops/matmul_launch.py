@@ -14,10 +14,12 @@ from tl_mma.kernels.hopper_matmul import hopper_matmul
 from tl_mma.kernels.matmul_parts import Matmul, MatmulSpec, split_config
 from tl_mma.kernels.multistage_matmul import mma_sync_matmul, multistage_matmul
 from tl_mma.kernels.shifted import ShiftedRows
+from tl_mma.kernels.split import SplitInRegisters
 from tl_mma.ops import shifted, staggered
 from tl_mma.ops.selection import choose_config
 from tl_mma.ops.strided import Named, merge_axes
 from tl_mma.schedules import Chip, MatmulConfig, MatmulProblem, PdlLevel
+from tl_mma.schedules.hopper_split import in_registers
 
 KERNELS = {
     "wgmma": hopper_matmul,
@@ -96,14 +98,19 @@ def launch_matrices(
     )
     is_copied = splits or any(each.tensor.untyped_storage() not in memories for each in operands)
     config = choose_config(problem, _waiting(options.config) if is_copied else options.config)
+    variations = options.variation.parts
     if splits:
-        operands = [part for each in operands for part in (each, each.repacked("k", chip, low_part=True))]
+        unread = in_registers(vars(config), config.operands) if config.instruction == "wgmma" else ()
+        variations += (SplitInRegisters,) * bool(unread)
+        names = (*config.operands.left, *config.operands.right)
+        operands = [
+            each.repacked("k", chip, low_part=True) if name.endswith("_low") and name not in unread else each
+            for name, each in zip(names, (each for each in operands for _ in range(2)), strict=True)
+        ]
     # TMA rounds a tf32 tensor as it loads. Tensor cores alone would truncate, with twice the error and a bias.
     dtype = "custom[tfloat32]" if is_f32 and not splits and chip.has_clusters else None
     compiled, numbers = split_config(config, problem.m, problem.n)
-    spec = MatmulSpec(
-        compiled, tuple(each.type(dtype) for each in operands), out.type(), variations=options.variation.parts
-    )
+    spec = MatmulSpec(compiled, tuple(each.type(dtype) for each in operands), out.type(), variations=variations)
     spec = replace(spec, extras=tuple((name, each.type()) for name, each in extras.items()))
     input_types = tuple(each.type() for each in inputs)
 
