@@ -49,8 +49,9 @@ def kernels_of(target, call, *arguments):
         (scaled, 4096, torch.float8_e4m3fn, True),
         (int4, 16),
         (grouped,),
+        (tl_mma.gated_matmul, *[empty(4096, 4096, dtype=torch.bfloat16)] * 3),
     ],
-    ids=["row scales", "block scales", "int4", "grouped"],
+    ids=["row scales", "block scales", "int4", "grouped", "gated"],
 )
 def test_hopper_waits_for_groups_of_multiplies(call):
     (kernel,) = kernels_of("sm_90a", *call)

@@ -245,7 +245,11 @@ def wait(*fragments: Any, pending: int = 0) -> None:
     if has_tensor_memory():  # a commit follows all of a thread's multiplies, so none stay pending
         wait_for_multiplies(trace)
     else:
-        wgmma.wait(pending).emit()
+        # A second wait is redundant, and in one basic block it makes ptxas serialise every wgmma of the kernel.
+        here = IRBuilder.current().frames[-1]
+        if trace.idle_in is None or not trace.idle_in.same_as(here):
+            wgmma.wait(pending).emit()
+            trace.idle_in = None if pending else here
         for fragment in fragments:
             buffer = as_region(storage_of(fragment), "what is waited for").buffer
             elements = int(buffer.shape[-2] * buffer.shape[-1]) // len(active_threads(trace))

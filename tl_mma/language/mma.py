@@ -165,6 +165,7 @@ def issue(
     marks = annotations(multiply, caller="" if chip else caller_line())
     gemm = T.gemm(a_region, b_region, c_region, bool(transpose_A), bool(transpose_B), policy, clear, annotations=marks)
     build.evaluate(gemm)
+    trace.idle_in = None
     if not multiply.wait:
         trace.unfinished_operands += [
             region.buffer for region in (a_region, b_region) if "shared" in region.buffer.scope()

@@ -71,6 +71,7 @@ class Trace:
     tilings: dict[Any, MmaTiling] = field(default_factory=dict)  # by accumulator fragment
     holders: dict[Any, range] = field(default_factory=dict)  # the threads that multiply into each of those
     unfinished_operands: list[Any] = field(default_factory=list)  # shared buffers of multiplies not waited for
+    idle_in: Any = None  # the scope of the last wait for all multiplies, if none has been issued since
     watchers: list[MultiplyWatcher] = field(default_factory=list)
     staging: dict[Any, Any] = field(default_factory=dict)
     lent: LentStage | None = None
