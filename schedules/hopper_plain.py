@@ -150,5 +150,5 @@ def _many_tiles(problem: MatmulProblem) -> Iterator[Shape]:
         if not _at_once(problem, (128, width), (1, 1, 1), False):  # with one tile, a consumer would have no partner
             yield from (_narrowed((128, width), ping_pong=True, **each, **fields) for each in (pair, {}))
     if not is_mid:  # for a narrow N, or a form whose stages are large
-        yield from (_narrowed((128, width), most_stages=6, **fields) for width in (128, 64))
+        yield from (_narrowed((128, width), most_stages=6, **fields) for width in (128, 64)[results - 1 :])
         yield _narrowed((128, 128), cluster_shape=(1, 1, 2), **fields)

@@ -78,3 +78,9 @@ def assert_assembles(kernel, instruction):
         return
     assert re.findall(r"STACK:(\d+)", kernel.disassembly) == ["0"]
     assert not re.search(r"\b(STL|LDL)\b", kernel.disassembly)
+    assert not is_serialised(kernel)
+
+
+def is_serialised(kernel):
+    """Whether ptxas gave up on running its wgmmas behind each other, and waits after every one."""
+    return kernel.disassembly.count("DEPBAR.LE gsb0, 0x0") >= len(re.findall(r"[HQI]GMMA", kernel.disassembly)) > 4

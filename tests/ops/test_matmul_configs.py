@@ -111,6 +111,15 @@ def test_a_batch_invariant_row_does_not_depend_on_m(machine):
         assert torch.equal(part, whole[-m:])
 
 
+@pytest.mark.parametrize(("columns", "ping_pong"), [(96, True), (128, False)])
+def test_two_accumulators_keep_their_multiplies_in_flight(columns, ping_pong):
+    a = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
+    config = MatmulConfig((128, columns, 64), ping_pong=ping_pong, tile_width=columns, form="gated")
+    with intercepted_by(collector := Collector(as_chip("sm_90a"))):
+        tl_mma.gated_matmul(a, a.T, a.T, config=config)
+    assert_assembles(collector.kernels[0], "HGMMA")
+
+
 @pytest.mark.parametrize("activation", [None, "relu"])
 def test_the_widest_tile_has_registers_for_a_bias(activation):
     a, bias = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((4096, 4096), 4096))

@@ -31,15 +31,13 @@ from tl_mma.language.trace import (
     running_team,
     variable,
 )
+from tl_mma.language.warpgroup_release import BARRIER_BYTES, WarpgroupRelease
 from tl_mma.layouts.checks import as_int, listed, require_one_of
 from tl_mma.lowering import ptx, tcgen05_ptx, wgmma
 from tl_mma.lowering.buffers import kept_address, shared_address
 from tl_mma.lowering.crews import pair_leader
 from tl_mma.lowering.emitter import Expr, bind, unsigned, when
 from tl_mma.schedules.hopper_matmul import SLICE_BYTES
-
-_BARRIER_BYTES = 8
-_WARPGROUP_WARPS = 4
 
 
 class _Cursor:
@@ -145,7 +143,7 @@ class Pipeline:
             raise ValueError(f"a stage has its own `{name}`, so a tile cannot take that name; choose another")
         self.stages, self._teams = as_int(stages, "the number of stages"), as_int(teams, "the number of teams")
         require_one_of(ctas, (1, 2), "ctas of a Pipeline")
-        self._ctas, self._only_wgmma_reads = int(ctas), bool(only_wgmma_reads)
+        self._ctas = int(ctas)
         if self._ctas == 2:
             require_pairs("the Pipeline")
         for name, slot in slots.items():
@@ -183,7 +181,8 @@ class Pipeline:
             self._rounds = variable("rounds", 0)
         self._filling, self._using = _Cursor("fill", self.depth, parity=1), _Cursor("use", self.depth, parity=0)
         self._held = variable("held_stage", -1)  # a stage whose multiplies may still be running
-        self._freeing = self._find_peer() if self._only_wgmma_reads else (0, 0)
+        sharing = self._empty(0), self.stages, self._sharing_axes, self._peers
+        self._by_warpgroup = WarpgroupRelease(*sharing) if only_wgmma_reads else None
         self._producers: set[range] = set()
         self._gatherers: set[range] = set()  # producers that may work beside another
         self._consumers: set[range] = set()
@@ -255,7 +254,10 @@ class Pipeline:
         if self._unfinished and self.stages > 1:
             # Keep this stage's multiplies in flight, so that the tensor cores never drain, and free the stage before.
             wgmma.wait(sum(self._unfinished)).emit()
-            self._release_held()
+            if self._by_warpgroup:
+                self._by_warpgroup.emit(self._held[0])
+            else:
+                self._release_held()
             assign(self._held, stage.index)
         elif multiplying_crew(self._trace):  # the stage is freed by a commit, and nothing waits
             stage.release()
@@ -318,7 +320,7 @@ class Pipeline:
         return when(len(threads) == 1 or T.get_thread_binding() == threads.start)
 
     def _full(self, index: Expr) -> Expr:
-        return self._first_barrier + unsigned(index * _BARRIER_BYTES)
+        return self._first_barrier + unsigned(index * BARRIER_BYTES)
 
     def _empty(self, index: Expr) -> Expr:
         return self._full(self.stages + index)
@@ -375,23 +377,10 @@ class Pipeline:
         else:
             ptx.ARRIVE_AT_PEER.emit(ptx.PEER_ADDRESS(barrier, peer_rank(axes, lane)), lane < peers)
 
-    def _find_peer(self) -> tuple[Expr, Expr]:
-        """The first empty barrier that this thread arrives at for its warpgroup, and the first stage that it frees."""
-        peer = lane_index() * _WARPGROUP_WARPS + T.get_thread_binding() // 32 % _WARPGROUP_WARPS
-        empty, first = self._empty(0), T.Select(peer < self._peers, 0, self.stages)
-        if self._peers > 1:
-            empty = bind(ptx.KEEP(ptx.PEER_ADDRESS(empty, peer_rank(self._sharing_axes, peer))), "peer_empty")
-        return empty, bind(ptx.KEEP(first).astype("int32"), "first_freed")
-
     def _release_held(self) -> None:
-        held = self._held[0]
-        if self._only_wgmma_reads:  # with no branch, and little to work out: a narrow tile's steps wait for this
-            empty, frees = self._freeing
-            arrive = ptx.ARRIVE_AT_PEER_AS if self._peers > 1 else ptx.ARRIVE_AS
-            arrive.emit(empty + unsigned(held * _BARRIER_BYTES), _WARPGROUP_WARPS, held >= frees)
-        else:
-            with when(held >= 0):
-                self._release(held)
+        """With no branch here, ptxas would serialise the multiplies of a kernel that has two accumulators."""
+        with when(self._held[0] >= 0):
+            self._release(self._held[0])
         assign(self._held, -1)
 
     def _close(self) -> None:
