@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import tilelang
@@ -22,8 +23,14 @@ import tl_mma
 
 CALLS = 200  # few enough that the GPU's queue never fills
 DTYPES = torch.bfloat16, torch.float16
-# With B stored (N, K): few rows, a tile of 16 widths, and the two with the most sums, 256x192 and ping-pong.
-COMPILED_SHAPES = (16, 4096, 4096), (600, 4096, 4096), (1301, 3584, 448), (8192, 8192, 1024)
+COMPILED = {  # M, N, K and whether B is stored (N, K). Each has a kernel of its own.
+    "one width": (4096, 4096, 4096, False),
+    "few rows": (16, 4096, 4096, True),
+    "16 widths": (600, 4096, 4096, True),
+    "256x192": (379, 14208, 960, False),
+    "ping-pong": (8192, 8192, 1024, True),
+    "K partitions, two kernels": (923, 320, 11584, True),
+}
 
 
 def host_us(contestants, rounds=60):
@@ -79,11 +86,11 @@ def first_calls(with_stock):
     """The seconds that each kernel's first call takes in this process."""
     seconds = defaultdict(list)
     for dtype in DTYPES:
-        square = torch.ones(8192, 8192, dtype=dtype, device="cuda")
-        a = square[:4096, :4096].contiguous()
-        calls = {"stock": (stock_gemm, a, a, str(dtype).removeprefix("torch."))} if with_stock else {}
-        calls["4096x4096x4096"] = tl_mma.matmul, a, a
-        calls |= {f"{m}x{n}x{k}": (tl_mma.matmul, square[:m, :k], square[:n, :k].T) for m, n, k in COMPILED_SHAPES}
+        ones = partial(torch.ones, dtype=dtype, device="cuda")
+        square = ones(4096, 4096)
+        calls = {"stock": (stock_gemm, square, square, str(dtype).removeprefix("torch."))} if with_stock else {}
+        for name, (m, n, k, is_stored_nk) in COMPILED.items():
+            calls[f"{m}x{n}x{k} ({name})"] = tl_mma.matmul, ones(m, k), ones(n, k).T if is_stored_nk else ones(k, n)
         for name, (function, *arguments) in calls.items():
             gc.collect()  # or the sweep of all that was imported would land on one contestant
             torch.cuda.synchronize()
