@@ -24,10 +24,10 @@ _FOR_ANY_ROUNDS = (
     ((128, 128), (1, 1, 1), True, 6),
     ((128, 128), (1, 2, 1), True, 9),
     ((128, 256), (1, 1, 1), True, 6),
-    ((128, 256), (1, 2, 1), True, 6),
     ((192, 128), (1, 2, 1), True, 6),
     ((192, 192), (1, 1, 1), True, 6),
     ((256, 192), (1, 1, 1), True, 5),
+    ((256, 192), (1, 2, 1), True, 5),
 )
 _FOR_ONE_ROUND = (
     ((64, 64), (2, 1, 1), False, 13),
@@ -70,9 +70,10 @@ def _most_partitions(problem: MatmulProblem) -> int:
 
 
 def _prefetch(problem: MatmulProblem) -> dict[str, int]:
-    """More would hold up the first loads of A, unless memory is the limit."""
-    least_kib = 16 if problem.n * problem.k > _SMALL_WEIGHT / 2 else 8
-    return {"prefetch_kib": max(least_kib, min(56, 512 // problem.m * 8))} if problem.batch == 1 else {}
+    """With many rows, more would hold up the first loads of A. With few, it would slow a model's decoding step."""
+    many_rows_kib = 16 if problem.n * problem.k > _SMALL_WEIGHT / 2 else 8
+    kib = 24 if problem.m <= FEW_ROWS else 32 if problem.m <= 128 else many_rows_kib
+    return {"prefetch_kib": kib} if problem.batch == 1 else {}
 
 
 def _few_rows(problem: MatmulProblem) -> Iterator[Shape]:
@@ -90,11 +91,7 @@ def _few_rows(problem: MatmulProblem) -> Iterator[Shape]:
     for blocks, suits in (1, whole), (2, splits), (3, splits and width == 64), (4, tiles_per_sm <= 0.25):
         fields = {"prefetch_steps": 1} | ahead | {"swap_ab": True, "blocks_per_sm": 2, "cluster_shape": (1, 1, blocks)}
         if suits:
-            yield (
-                (64, width),
-                fields | ({"prefetch_kib": 24} if problem.batch == 1 < tiles_per_sm * blocks else {}),
-                True,
-            )
+            yield (64, width), fields, True
     if width == 64 and tiles_per_sm <= 0.5:
         yield (64, 64), ahead | {"swap_ab": True, "cluster_shape": (1, 1, 2)}, False
 

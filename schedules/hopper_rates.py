@@ -84,7 +84,7 @@ MANY_ROWS = Rates(
     step_sharpness=8.17,
     total_sharpness=5.32,
 )
-WITHOUT_LARGE_CLUSTERS = Rates(  # fitted to kernels that share a tile among at most four blocks
+GROUPS = Rates(  # fitted to kernels like theirs, which neither prefetch nor form large clusters
     launch_us=1.29,
     cluster_start_us=0.251,
     cycles_per_us=1.63e03,
@@ -126,12 +126,12 @@ INT4_WEIGHTS = Rates(  # fitted apart, to shapes of the int4 benchmark
     tile_us=0.0593,
 )
 MISALIGNED = replace(  # L2 no longer merges the requests of neighbouring SMs
-    WITHOUT_LARGE_CLUSTERS,
-    shifted_row_bytes=105,
-    sm_bytes_per_us=3.93e05,
-    l2_bytes_per_us=1.13e07,
-    l2_slice_bytes_per_us=2.46e07,
-    transposed_store_factor=3.77,
+    MANY_ROWS,
+    shifted_row_bytes=82.6,
+    sm_bytes_per_us=1.69e05,
+    l2_bytes_per_us=9.53e06,
+    l2_slice_bytes_per_us=2.87e07,
+    energy_us_per_l2_byte=2.45e-09,
 )
 SHIFTED = replace(
     MANY_ROWS,
@@ -172,5 +172,5 @@ def rates_for(problem: MatmulProblem) -> Rates:
     if problem.misalignment and problem.m > FEW_ROWS:
         return MISALIGNED
     if problem.dtype.bits > 8 and problem.groups:
-        return WITHOUT_LARGE_CLUSTERS
+        return GROUPS
     return MANY_ROWS if problem.dtype.bits > 8 and problem.m > FEW_ROWS else FEW_ROWS_OR_QUANTISED
