@@ -115,7 +115,7 @@ def repack_columns(source_type: TensorType, low_part: bool, in_fragment_order: b
     return repack
 
 
-@jit(pass_configs={"tl.disable_safe_memory_legalize": True})  # it clamps its own indices
+@jit(pass_configs={"tl.disable_safe_memory_legalize": True}, lean=True)  # it clamps its own indices
 def add_partitions(out_type: TensorType, input_types: tuple[TensorType, ...], epilogue: Epilogue, width: int) -> Any:
     """out = epilogue(the sum of the parts, in order). Its arguments are the output, the inputs, then the parts.
 
