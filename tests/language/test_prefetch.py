@@ -23,7 +23,7 @@ def prefetching(column_major, parts):
 
 
 def marked(monkeypatch, column_major, parts, kib):
-    monkeypatch.setattr(prefetch, "_PREFETCH_LINE", Instruction("mark", "st.global.b32 [%0], 1;", "l"))
+    monkeypatch.setattr(prefetch, "PREFETCH_LINE", Instruction("mark", "st.global.b32 [%0], 1;", "l"))
     stored = torch.zeros((N, K) if column_major else (K, N), dtype=torch.int32)
     prefetching(column_major, parts, target="sm_90a")(stored, kib)
     return stored.T if column_major else stored
