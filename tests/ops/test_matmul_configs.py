@@ -159,3 +159,14 @@ def test_an_epilogue_on_swapped_tiles_compiles_quietly(capfd):
         tl_mma.matmul(a, a.T, bias=bias, activation="relu", config=MatmulConfig((128, 64, 64), swap_ab=True))
     assert "max.NaN" in collector.kernels[0].source
     assert "Warning" not in capfd.readouterr().err
+
+
+def test_warps_may_store_to_a_whole_strip_and_the_narrower_last_one_at_once(machine):
+    """Each waits only for its own part of a cluster's sum, so a block's warps get to different tiles."""
+    a, b = machine.integers(208, 58), machine.integers(58, 216, column_major=True)
+    config = MatmulConfig((128, 128, 64), cluster_shape=(1, 1, 2), num_pipeline_stages=6, swap_ab=True, tile_width=96)
+    chip = machine.target if machine.device == "cuda" else replace(as_chip(machine.target), num_sms=2)
+    out, check_guard = machine.guarded(208, 216, "f32", column_major=True)
+    tl_mma.matmul(a, b, out=out, config=replace(config, prefetch_kib=16), target=chip)
+    assert_exact(out, product(a, b))
+    check_guard()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, wraps
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -179,17 +180,27 @@ def _round_to_tf32(words: Array) -> None:
     words[...] = np.where(np.isfinite(words.view(np.float32)), rounded, words)
 
 
-def _require_map(tensor_map: Value) -> None:
-    if not isinstance(tensor_map, TensorMap):
-        raise KernelFault("illegal instruction", "the tensor map operand of a TMA copy is not a tensor map")
+def _with_one_map(copy: Callable[..., None]) -> Callable[..., None]:
+    """Threads that run together may have chosen different tensor maps."""
+
+    @wraps(copy)
+    def for_each_map(group: Group, maps: Value, *operands: Value) -> None:
+        if isinstance(maps, TensorMap):
+            return copy(group, maps, *operands)
+        if not all(isinstance(each, TensorMap) for each in np.ravel(maps)):
+            raise KernelFault("illegal instruction", "the tensor map operand of a TMA copy is not a tensor map")
+        for tensor_map, own in zip(maps, np.eye(len(maps), dtype=bool), strict=True):
+            copy(group.subset(own), tensor_map, *(restrict(operand, own) for operand in operands))
+
+    return for_each_map
 
 
 @operation(needs="TMA", cost_steps=4)
+@_with_one_map
 def tensor_load(
     group: Group, tensor_map: TensorMap, place: Value, barrier: Value, mask: Value, paired: bool, *corner: Value
 ) -> None:
     """A mask of -1 stands for no multicast."""
-    _require_map(tensor_map)
     addresses = shared_address(group, place, tensor_map.box_bytes), shared_address(group, barrier, 8)
     for thread, operands in group.each_thread(*addresses, mask, *corner):
         check_alignment("the shared address of a TMA load", operands[0], 128)
@@ -205,8 +216,8 @@ def tensor_load(
 
 
 @operation(needs="TMA", cost_steps=4)
+@_with_one_map
 def tensor_store(group: Group, tensor_map: TensorMap, place: Value, adds: bool, *corner: Value) -> None:
-    _require_map(tensor_map)
     for thread, (offset, *starts) in group.each_thread(own_offset(group, place, tensor_map.box_bytes), *corner):
         check_alignment("the shared address of a TMA store", offset, 128)
         if any(start & 1 << 31 for start in starts):
