@@ -79,6 +79,21 @@ def test_only_the_narrowest_body_that_covers_the_columns_runs(machine):
         assert taken.item() == width
 
 
+def test_the_columns_may_be_known_while_tracing(machine):
+    @tl_mma.jit
+    def fixed_width(Taken, widths):
+        Taken: T.Tensor((1,), T.int32)
+        with T.Kernel(1, threads=1):
+            for width in tl_mma.narrowest(41, widths):
+                Taken[0] += width
+
+    taken = torch.zeros(1, dtype=torch.int32, device=machine.device)
+    fixed_width(taken, (40, 72, 96), target=machine.target)
+    assert taken.item() == 72
+    with pytest.raises(ValueError, match="widths is 64, but must list"):
+        fixed_width(taken, 64, target=machine.target)
+
+
 def test_tma_clips_whole_rows_at_a_run_time_width(machine):
     """The last strip is whole, narrower, or the only one."""
     for width, n in (40, 160), (72, 152), (96, 56):

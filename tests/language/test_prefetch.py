@@ -12,12 +12,12 @@ K, N = 1000, 300
 
 
 @tl_mma.jit
-def prefetching(column_major, parts):
+def prefetching(column_major, parts, part_rows=512):
     @T.prim_func
     def kernel(Stored: T.Tensor((N, K) if column_major else (K, N), T.int32), kib: T.int32):
         with T.Kernel(3, 2, threads=64):
             matrix = tl_mma.transposed(Stored) if column_major else Stored
-            tl_mma.prefetch_rows(matrix[0, 0], kib, parts=parts, part_rows=512)
+            tl_mma.prefetch_rows(matrix[0, 0], kib, parts=parts, part_rows=part_rows)
 
     return kernel
 
@@ -41,3 +41,15 @@ def test_blocks_cover_the_first_rows_of_each_part(monkeypatch, column_major, par
 
 def test_nothing_past_the_end_is_asked_for(monkeypatch):
     assert marked(monkeypatch, True, 1, 256).sum() == N * -(-K // 32)
+
+
+def test_it_builds_for_a_chip_with_no_prefetch():
+    assert "s_endpgm" in prefetching(False, 1, target="gfx942").disassembly
+
+
+@pytest.mark.parametrize(
+    ("parts", "part_rows", "cause"), [(0, 8, "parts is 0"), (2, -8, "part_rows is -8"), (1.5, 8, "integer, not 1.5")]
+)
+def test_bad_parts_are_refused(parts, part_rows, cause):
+    with pytest.raises(ValueError, match=cause):
+        prefetching(False, parts, part_rows, target="sm_90a")

@@ -78,3 +78,20 @@ def test_a_head_start_holds_the_last_warpgroup_back_with_tiles_of_any_length(mac
         c = staggered_tiles(a, b, order, steps, stages, target=machine.target)
         assert_exact(c, product(a[:, : 32 * steps], b[: 32 * steps]))
     assert order[:8].tolist() == [0] * (8 - min(3, stages - 1)) + [1] * min(3, stages - 1)
+
+
+def test_a_head_start_cannot_share_the_barriers_of_turns():
+    @tl_mma.jit
+    def both():
+        @T.prim_func
+        def kernel(A: T.Tensor((64, 64), T.bfloat16)):
+            with T.Kernel(1, threads=288):
+                ring = tl_mma.Pipeline(4, a=tl_mma.Slot((64, 64), A))
+                with tl_mma.role("multiply", threads=256):
+                    tl_mma.Turns()
+                    tl_mma.HeadStart(ring, 2)
+
+        return kernel
+
+    with pytest.raises(ValueError, match="HeadStart was made in a role with Turns"):
+        both(target="sm_90a")

@@ -6,8 +6,9 @@ import tilelang.language as T
 from tvm.script.ir_builder import tirx as build
 
 from tl_mma.language.control import working_threads
+from tl_mma.language.target import current_target
 from tl_mma.language.tensors import Corner, is_column_major
-from tl_mma.language.trace import assign, computed_once, current_trace, variable
+from tl_mma.language.trace import as_count, assign, computed_once, current_trace, variable
 from tl_mma.lowering.emitter import Expr, Instruction, unsigned, when
 
 PREFETCH_LINE = Instruction("prefetch_line", "prefetch.global.L2 [%0];", "l")
@@ -19,10 +20,14 @@ def prefetch_rows(matrix: Any, kib: Expr, *, parts: Expr = 1, part_rows: Expr = 
     """Have each block ask L2 for `kib` KiB of a (K, N) matrix, so that together they ask for its first rows.
 
     Blocks start in order, so the earliest ask for what all need soonest. With `parts`, they ask for the first rows of
-    that many parts of K, each `part_rows` long. L2 is coherent, so this is safe even before `T.pdl_sync`.
+    that many parts of K, each `part_rows` long. L2 is coherent, so this is safe even before `T.pdl_sync`. AMD has
+    no such instruction, and there this does nothing.
     """
     trace = current_trace("prefetch_rows")
     threads, corner = working_threads(trace, "the prefetch"), Corner.of(matrix, (1, 1), "what is prefetched")
+    kib, parts, part_rows = as_count(kib, "kib", 0), as_count(parts, "parts"), as_count(part_rows, "part_rows", 0)
+    if current_target().is_amd:
+        return
     columns, along_k = corner.ends[1], is_column_major(corner.tensor)
     line = _LINE_BYTES * 8 // corner.dtype.bits
     run_rows, run_columns = (_RUN_LINES * line, 1) if along_k else (1, _RUN_LINES * line)

@@ -16,7 +16,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as build
 
 from tl_mma.language.target import known_target
-from tl_mma.layouts.checks import require_one_of
+from tl_mma.layouts.checks import as_int, require_one_of
 from tl_mma.lowering import ptx
 from tl_mma.lowering.emitter import Expr, bind, when
 from tl_mma.lowering.tmem_map import MemoryMap
@@ -41,6 +41,7 @@ class Role:
     depth: int = 0  # of the loops and branches around its body
     teams: int = 1  # of as many threads again, which run the same code under the numbers of `threads`
     team: Expr = 0
+    ordered_by: str = ""  # the word that has the named barriers of its warpgroups
     at_exit: list[Callable[[], None]] = field(default_factory=list)
 
 
@@ -168,6 +169,12 @@ def active_threads(trace: Trace) -> range:
 def running_team(trace: Trace) -> tuple[Expr, int]:
     """Which of the open role's teams this thread is in, and how many there are."""
     return (trace.role.team, trace.role.teams) if trace.role else (0, 1)
+
+
+def as_count(value: Any, what: str, minimum: int = 1) -> Expr:
+    """An integer that may be a run-time value. Only one that is not can be held to its `minimum`."""
+    is_run_time = isinstance(value, tirx.PrimExpr) and not isinstance(value, tirx.IntImm) and "int" in str(value.dtype)
+    return value if is_run_time else tirx.const(as_int(value, what, minimum), "int32")
 
 
 def as_team(team: Expr, teams: int) -> Expr:

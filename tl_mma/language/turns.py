@@ -29,6 +29,9 @@ def _warpgroups_of_role(what: str) -> tuple[Role, range]:
         )
     if trace.role.teams > 1 and len(threads) > _WARPGROUP:
         raise ValueError(f"{what} was made in a role with teams, which would share its barriers; write a role for each")
+    if len(threads) > _WARPGROUP and trace.role.ordered_by not in ("", what):
+        raise ValueError(f"{what} was made in a role with {trace.role.ordered_by}, whose barriers it needs; drop one")
+    trace.role.ordered_by = what
     return trace.role, range(threads.start // _WARPGROUP, threads.stop // _WARPGROUP)
 
 
