@@ -90,6 +90,25 @@ def test_importing_needs_no_writable_home(folder):
     assert "cannot write" in python("import tl_mma", folder / "inside").stderr
 
 
+LATE = """
+import threading
+from tests.runtime.test_cache import library
+
+threading.Thread(target=lambda: (threading.main_thread().join(), print(library().exists()))).start()
+"""
+
+
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="these start no thread after the main one")
+def test_a_thread_that_outlives_the_main_one_compiles(folder):
+    assert python(LATE, folder).stdout == "True\n"
+
+
+def test_a_failing_host_compiler_is_named(monkeypatch):
+    monkeypatch.setattr("tvm.contrib.cc.get_cc", lambda: "false")
+    with pytest.raises(RuntimeError, match="false could not build the kernel's host code"):
+        library()
+
+
 def test_kernels_that_compile_together_share_one_warning(monkeypatch, caplog):
     monkeypatch.setattr(cache, "_PATIENCE_S", 0)
     for _ in range(2):

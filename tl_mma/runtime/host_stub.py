@@ -1,10 +1,10 @@
 """The host code that launches a kernel. It is compiled while the device's compiler runs."""
 
 import re
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -33,19 +33,24 @@ class _Watched(BackendContext):
 @contextmanager
 def built_meanwhile(backend: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
     """A backend for TileLang to compile one kernel with, and the options with which to export that kernel's library."""
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
-        source, stub = Path(folder, "stub.c"), str(Path(folder, "stub.o"))
-        jobs: list[Future[None]] = []
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+        source, report, stub = Path(folder, "stub.c"), Path(folder, "report"), str(Path(folder, "stub.o"))
+        jobs: list[subprocess.Popen[bytes]] = []  # not a thread pool's, which takes none once the main thread has ended
 
         def start(lowered: Any) -> None:
             host = tvm.tirx.transform.Filter(get_host_call())(lowered)
             source.write_text(host_codegen(host, backend).inspect_source())
-            options = [*_OPTIONS, *(f"-I{path}" for path in find_include_path())]
-            jobs.append(pool.submit(cc.create_executable, stub, [str(source)], options))
+            command = [cc.get_cc(), *_OPTIONS, *(f"-I{path}" for path in find_include_path()), "-o", stub, source]
+            with report.open("w") as output:
+                jobs.append(running.enter_context(subprocess.Popen(command, stdout=output, stderr=output)))
 
         def link(library: str, sources: list[str], options: list[str]) -> None:
             """The last source has the device code. Every process already has the C library, which is slow to link."""
-            jobs[0].result()
+            if status := jobs[0].wait():
+                raise RuntimeError(
+                    f"{cc.get_cc()} could not build the kernel's host code, and exited with {status}; set CXX to a "
+                    f"working C++ compiler. {report.read_text(errors='replace')}"
+                )
             cc.create_shared(library, [stub, "-x", "c", sources[-1], "-lgcc"], ["-pipe", "-nostdlib"])
 
         watched = _Watched(*(getattr(backend, each.name) for each in fields(backend)), start)
