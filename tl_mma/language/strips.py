@@ -45,9 +45,11 @@ class Strip:
         (*outer, rows, length), (*outer_steps, row_step, step) = tensor.shape, strides(tensor)
         pitch = T.max(self.columns, 128 // tile.dtype.bits) if tile.major == "K" else T.max(self.columns, 1)
         whole, rest = T.truncdiv(length, pitch), T.truncmod(length, pitch)
+        # A strip may be far wider than the tensor, but a tensor map's strides must stay below 2^40 bytes.
+        strip_step = (pitch if tile.major == "K" else T.min(pitch, length)).astype("int64") * step
 
         def box(count: Expr, width: Expr) -> list[Expr]:
-            steps = *outer_steps, pitch * step, row_step, step
+            steps = *outer_steps, strip_step, row_step, step
             view = T.StridedTensor((*outer, count, rows, width), steps, tensor.dtype, data=tensor.data)
             at = Corner(view, (*leading, self.number, row, column - self.start))
             return tma.box_operands(at, tile, tile.storage_shape[0])
