@@ -74,7 +74,15 @@ def _written_through(node: Any) -> Any:
     name = getattr(getattr(node, "op", None), "name", "")
     if name == "tirx.tvm_access_ptr" and int(node.args[4]) & 2:
         return _pointee(node)
-    return node.args[0].buffer.data if name == "tirx.address_of" else None
+    return _element_at(node).buffer.data if name == "tirx.address_of" else None
+
+
+def _element_at(address: Any) -> Any:
+    """TileLang takes the element of an `address_of` for a load, and guards it unless it is provably in its tensor."""
+    element = address.args[0]
+    while isinstance(element, tirx.Call):
+        element = element.args[1]
+    return element
 
 
 def finish_kernel(function: Any, survey: Survey) -> Any:
@@ -90,6 +98,8 @@ def finish_kernel(function: Any, survey: Survey) -> Any:
 
     def rewrite(node: Any) -> Any:
         if isinstance(node, tirx.Call):
+            if getattr(node.op, "name", "") == "tirx.address_of" and isinstance(node.args[0], tirx.Call):
+                return tirx.Call(node.dtype, node.op, [_element_at(node)])
             instruction = Instruction.of_call(node)
             if instruction == ptx.SHARED_ADDRESS:  # neither a read nor a write, to the pass that adds barriers
                 return instruction(tirx.Call("handle", node.args[3].op, [*list(node.args[3].args)[:4], 0]))
