@@ -4,11 +4,11 @@ from typing import Any
 
 from tilelang import tvm
 
-LEAN = "tl_mma.lean"  # an attribute of the function
+LEAN = "tl_mma.lean"  # an attribute of the function: whether it is also known to have no negative index
 
+_COUNTS_FROM_END = "tl.LegalizeNegativeIndex"  # without it, X[-1] would be the element before X
 _SKIPPED = {
     "tl.AddWrapperForSingleBufStore",
-    "tl.LegalizeNegativeIndex",
     "tl.Simplify",
     "tl.PlanAndUpdateBufferAllocationLocation",
     "tirx.Simplify",
@@ -26,6 +26,8 @@ class _Skipper:
 
     def should_run(self, module: Any, info: Any) -> bool:
         last, self.last = self.last, info.name
+        if info.name == _COUNTS_FROM_END:
+            return not all(function.attrs.get(LEAN) for function in module.functions.values())
         if info.name not in _SKIPPED or last in _SIMPLIFIED_AFTER:
             return True
         return not is_lean(module)

@@ -102,7 +102,7 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     """`@tilelang.jit` with the target known while tracing. GPU tensors launch; CPU tensors with `target=` simulate.
 
     Options: `target`, and TileLang's `out_idx`, `pass_configs` and `compile_flags`. `lean=True` skips most of
-    TileLang's simplifying passes; no index may then be negative.
+    TileLang's simplifying passes.
     """
     return partial(jit, **options) if function is None else JitFunction(function, **options)
 

@@ -64,7 +64,7 @@ class Kernel:
                 f"{names.count(name)} of the kernel's parameters are named `{name}`; a traced loop or assignment such "
                 f"as `for {name} in (A, B)` renames them, so move it into a plain Python function"
             )
-        traced = traced.with_attr(LEAN, True) if self._is_lean else traced
+        traced = traced.with_attr(LEAN, self.is_ready) if self._is_lean else traced
         return traced if self._out_idx is None else traced.with_attr("tilelang_out_idx", self._out_idx)
 
     @property
