@@ -104,6 +104,36 @@ def test_tma_clips_whole_rows_at_a_run_time_width(machine):
     assert "st.global" not in tl_mma.compile(strip_gemm, "sm_90a", a, b, c, 5, aligned=True).source
 
 
+@tl_mma.jit
+def one_tile(A, C, start, columns, column_major):
+    n, stride = T.dynamic("n, stride")
+    A: T.Tensor((64, 64), T.bfloat16)
+    C: T.StridedTensor((64, n), (1, stride) if column_major else (stride, 1), T.bfloat16)
+    start: T.int32
+    columns: T.int32
+    with T.Kernel(1, threads=128):
+        a, acc = T.alloc_shared((64, 64), T.bfloat16), tl_mma.alloc_accumulator((64, 64))
+        T.copy(A, a, disable_tma=True)
+        tl_mma.mma(a, a, acc, clear_accum=True)
+        tl_mma.store(acc, C[0, start * columns], columns=columns, aligned=True)
+
+
+def test_a_strip_may_be_far_wider_than_the_tensor(machine):
+    a, (c, check_guard) = machine.integers(64, 64), machine.guarded(64, 40, column_major=True)
+    one_tile(a, c, 0, 2**31 - 65, True, target=machine.target)
+    assert_exact(c, product(a, a)[:, :40])
+    check_guard()
+
+
+def test_rows_may_start_at_a_column_of_unknown_sign_and_alignment(machine):
+    a, (c, check_guard) = machine.integers(64, 64), machine.guarded(64, 40)
+    one_tile(a, c, 1, 13, False, target=machine.target)
+    assert_exact(c[:, 13:26], product(a, a)[:, :13])
+    assert c[:, :13].isnan().all()
+    assert c[:, 26:].isnan().all()
+    check_guard()
+
+
 def test_the_branches_keep_multiplies_in_flight():
     a, b, c = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((64, 320), (64, 320), (64, 64)))
     kernel = tl_mma.compile(strip_gemm, "sm_90a", a, b, c, 2, 52 * KIB, 8 * KIB)
@@ -113,7 +143,7 @@ def test_the_branches_keep_multiplies_in_flight():
 
 
 @tl_mma.jit(lean=True)
-def team_gemm(A, B, C, eighths, fault=None):
+def team_gemm(A, B, C, eighths, fault=None, turn=None):
     """Two teams take turns at four tiles, whose sums are so many that each width's multiplies are a loop."""
     n = T.dynamic("n")
     A: T.Tensor((128, 128), T.bfloat16)
@@ -126,7 +156,7 @@ def team_gemm(A, B, C, eighths, fault=None):
         with tl_mma.role("multiply", 128, teams=2) as team:
             acc = tl_mma.alloc_accumulator((128, 128))
             for lap in T.serial(2):
-                with ring.turn(team):
+                with ring.turn(team if turn is None else turn):
                     for k in T.serial(2):
                         with ring.consume() as stage:
                             narrowing = {"columns": width, "widths": range(64, 128, 8)}
@@ -162,6 +192,28 @@ def test_teams_cannot_share_a_barrier(machine):
     a = machine.integers(128, 128)
     with pytest.raises(ValueError, match=r"teams needs .*sync.* one role for each team"):
         team_gemm(a, a, a.clone(), 3, fault=lambda: T.evaluate(T.sync_threads(3, 128)), target=machine.target)
+
+
+@on("sm_90a")
+def test_teams_cannot_take_the_same_turn(machine):
+    a = machine.integers(128, 128)
+    with pytest.raises(ValueError, match="all teams of the role would take turn 0"):
+        team_gemm(a, a, a.clone(), 3, turn=0, target=machine.target)
+
+
+@tl_mma.jit(lean=True)
+def reverse(X, Y):
+    X: T.Tensor((32,), T.int32)
+    Y: T.Tensor((32,), T.int32)
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel(32):
+            Y[i] = X[-1 - i]
+
+
+def test_negative_indices_count_from_the_end_in_a_lean_kernel(machine):
+    x, y = torch.arange(64, dtype=torch.int32, device=machine.device).view(2, 32)
+    reverse(x, y, target=machine.target)
+    assert y.tolist() == list(range(31, -1, -1))
 
 
 def test_a_block_outlives_its_peer_s_last_arrival(machine, monkeypatch):

@@ -292,6 +292,8 @@ class Pipeline:
         if not self._turns:
             yield
             return
+        if running_team(self._trace)[1] > 1 and isinstance(team, int):
+            raise ValueError(f"all teams of the role would take turn {team}; pass the number that the role gives")
         cursor, rounds, following = self._using, self._rounds[0], (team + 1) % self._teams
         handover = shared_address(self._handover)
         with when(rounds + team > 0):
