@@ -103,7 +103,7 @@ def test_an_asynchronous_multiply_is_waited_for_by_read(machine):
 
 @pytest.mark.parametrize("transpose_b", BOTH)
 def test_slices_of_a_swizzled_tile(machine, transpose_b):
-    @tl_mma.jit
+    @tl_mma.jit(lean=transpose_b)  # which must keep the pass that inlines a slice's name
     def halves(A, B):
         A: T.Tensor((64, 128), T.bfloat16)
         B: T.Tensor((128, 128), T.bfloat16)

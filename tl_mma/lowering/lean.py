@@ -4,11 +4,12 @@ from typing import Any
 
 from tilelang import tvm
 
-LEAN = "tl_mma.lean"  # an attribute of the function: whether it is also known to have no negative index
+LEAN = "tl_mma.lean"  # an attribute of the function: whether it is a ready kernel
 
-_COUNTS_FROM_END = "tl.LegalizeNegativeIndex"  # without it, X[-1] would be the element before X
+# These give their meaning to `fragment[0] = x` and `X[-1]`, which no ready kernel writes.
+_NORMALISING = {"tl.AddWrapperForSingleBufStore", "tl.LegalizeNegativeIndex"}
+_INLINES_SLICES = ("tl.InjectAssumes", "tl.Simplify")  # likewise the first simplification, to a name for a slice
 _SKIPPED = {
-    "tl.AddWrapperForSingleBufStore",
     "tl.Simplify",
     "tl.PlanAndUpdateBufferAllocationLocation",
     "tirx.Simplify",
@@ -26,7 +27,7 @@ class _Skipper:
 
     def should_run(self, module: Any, info: Any) -> bool:
         last, self.last = self.last, info.name
-        if info.name == _COUNTS_FROM_END:
+        if info.name in _NORMALISING or (last, info.name) == _INLINES_SLICES:
             return not all(function.attrs.get(LEAN) for function in module.functions.values())
         if info.name not in _SKIPPED or last in _SIMPLIFIED_AFTER:
             return True
