@@ -88,6 +88,15 @@ def test_a_result_stored_by_the_first_release_is_still_used(tmp_path, caplog):
     assert not caplog.text
 
 
+def test_a_stored_shifted_config_that_no_longer_fits_loses_a_stage(tmp_path, caplog):
+    shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "tl_mma-tuning")
+    a, weight = (torch.empty(rows, 4099, dtype=torch.bfloat16, device="meta") for rows in (16, 8192))
+    (planned,) = tl_mma.plan(tl_mma.matmul, a, weight.T, target="sm_90a").products
+    assert (planned.source, planned.config.block_tile_shape) == ("Tuned", (128, 16, 64))
+    assert planned.config.num_pipeline_stages == 9  # stored as 10
+    assert not caplog.text
+
+
 def test_plan_covers_whatever_a_call_launches():
     a, weight = (torch.empty(rows, 1027, dtype=torch.bfloat16, device="meta") for rows in (2, 8195))
     staggered = tl_mma.plan(tl_mma.matmul, a, weight.T, target="sm_90a")

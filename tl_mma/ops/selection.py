@@ -72,9 +72,20 @@ def tuned_config(problem: MatmulProblem) -> MatmulConfig | None:
     """Never under `batch_invariant`: a winner for one M may add up in another order than the choice for the next."""
 
     def parse(fields: dict[str, Any]) -> MatmulConfig:
-        return _adapted(problem, _as_default(MatmulConfig(**fields)))
+        return _adapted(problem, _as_default(_migrated(fields)))
 
     return None if problem.batch_invariant else store.load(str(problem), _plain(problem), parse)
+
+
+def _migrated(fields: dict[str, Any]) -> MatmulConfig:
+    """A stored config. Shifted stages were once smaller, so as many as then may not fit."""
+    try:
+        return MatmulConfig(**fields)
+    except ValueError:
+        stages, group = fields.get("num_pipeline_stages", 0), fields.get("k_group_size", 1)
+        if not str(fields.get("form")).startswith("shifted") or not 0 < group < stages:
+            raise
+        return _migrated(fields | {"num_pipeline_stages": stages - group})
 
 
 def remember(problem: MatmulProblem, config: MatmulConfig, measured: dict[str, Any]) -> Path:
