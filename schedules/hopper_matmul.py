@@ -201,7 +201,8 @@ def candidates(problem: MatmulProblem, fixed: dict[str, Any]) -> Iterator[dict[s
         if is_k_major and fields.get("tile_width") and "tile_width" not in fixed:
             yield from (fields | {"tile_width": each} for each in _fitting_widths(problem, fields))
         elif is_k_major or width % 64 == 0 or width < 64 or fixed:
-            yield fields
+            # Other widths would go unused. Only a packed ring gains by them.
+            yield fields if _packs(fields, FORMS[problem.form]) else fields | {"tile_width": 0}
 
 
 def tile_widths(columns: int, dtype: DType, cluster_shape: tuple[int, ...], partitioned_multicast: bool) -> range:

@@ -17,6 +17,7 @@ from tilelang.contrib import nvcc
 
 import tl_mma
 from tl_mma.runtime import Kernel, cache, cuda_headers, nvidia
+from tl_mma.runtime.ahead import compile_side_by_side
 from tl_mma.schedules import MatmulConfig, as_chip
 
 ROOT = Path(__file__).parents[2]
@@ -101,6 +102,20 @@ threading.Thread(target=lambda: (threading.main_thread().join(), print(library()
 @pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="these start no thread after the main one")
 def test_a_thread_that_outlives_the_main_one_compiles(folder):
     assert python(LATE, folder).stdout == "True\n"
+
+
+def test_the_kernels_of_one_call_compile_side_by_side(monkeypatch):
+    both_compiling = threading.Barrier(2, timeout=20)
+
+    def library(name, *_):
+        both_compiling.wait()
+        return Path(name)
+
+    monkeypatch.setattr(cache, "library", library)
+    kernels = [Kernel(fill, as_chip("sm_90a")) for _ in range(2)]
+    compile_side_by_side([*kernels, kernels[0]])
+    monkeypatch.delattr(cache, "library")
+    assert [kernel.library for kernel in kernels] == [Path("fill")] * 2
 
 
 def test_a_failing_host_compiler_is_named(monkeypatch):

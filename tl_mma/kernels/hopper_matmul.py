@@ -52,9 +52,6 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
     @T.prim_func
     def matmul() -> None:
         problem = spec.matmul()
-        if config.tile_width and config.block_tile_shape[:2] == (256, 192):
-            # By default ptxas runs out of uniform registers, starts again without them, and spills.
-            T.annotate_pass_configs({"tl.ptxas_register_usage_level": 3})
         with T.Kernel(*problem.grid(config.blocks_per_sm), threads=threads, cluster_dims=config.cluster_shape):
             if fits_twice(config):
                 T.annotate_min_blocks_per_sm(2)

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from threading import Thread
 from typing import Any
 
 from rich.console import Console
@@ -45,6 +46,22 @@ def compile_all(kernels: Sequence[Kernel]) -> dict[Kernel, BaseException]:
         jobs = {pool.submit(getattr, kernel, "library"): kernel for kernel in kernels}
         finished = with_progress(as_completed(jobs), "Compiling", len(jobs))
         return {jobs[job]: error for job in finished if (error := job.exception())}
+
+
+def compile_side_by_side(kernels: Sequence[Kernel]) -> None:
+    """The few kernels of one call. A pool would refuse a thread that has outlived the main one.
+
+    A kernel that fails is compiled again, and raises its error, where it is first used.
+    """
+
+    def attempt(kernel: Kernel) -> None:
+        with suppress(Exception):
+            kernel.library  # noqa: B018
+
+    threads = [Thread(target=attempt, args=(kernel,)) for kernel in dict.fromkeys(kernels)]
+    for action in Thread.start, Thread.join:
+        for thread in threads:
+            action(thread)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from tl_mma.runtime.ahead import compile_side_by_side
 from tl_mma.runtime.devices import intercepted_by
 from tl_mma.runtime.graph_edges import with_better_edges
 from tl_mma.runtime.kernel import Kernel
@@ -35,6 +36,8 @@ class Plan:
     def build(self) -> Callable[..., Any]:
         """The function that replays it. On a GPU, this compiles or loads the kernels."""
         on_gpu = self.device.type == "cuda"
+        if on_gpu and len(self.kernels) > 1:
+            compile_side_by_side(list(self.kernels.values()))
         namespace = self.constants | {
             name: (kernel.launch if kernel.output_buffers else kernel.function) if on_gpu else kernel.simulate
             for name, kernel in self.kernels.items()
