@@ -11,8 +11,7 @@ from tl_mma.schedules.matmul_problem import FEW_ROWS, MatmulProblem
 Predict = Callable[[MatmulProblem], Mapping[Hashable, float]]  # the least time of each kernel that suits a problem
 
 _MOST_KERNELS = 6  # for more than a few rows; up to 16 rows and up to 64 get one more each
-# An M that would lose more than this gets a further kernel. Large products have few to choose from.
-_MOST_LOSS, _MOST_LARGE_LOSS, _LARGE_ROWS = 0.03, 0.005, 2048
+_MOST_LOSS = 0.03  # an M that would lose more gets a further kernel
 _WORTH_A_KERNEL = 0.002  # of the mean time
 _SAMPLE_ROWS = (88, 136, 200, 280, 400, 536, 720, 920, 1700, 3100, 9000)
 _UNSUITED_US = 1e30  # where a kernel is no candidate
@@ -23,7 +22,7 @@ def default_index(problem: MatmulProblem, ranked: Sequence[tuple[float, Hashable
     few = (16 if problem.m <= 16 else FEW_ROWS,), 1
     rows, most = (_SAMPLE_ROWS, _MOST_KERNELS) if problem.m > FEW_ROWS else few
     shared = _cover(replace(problem, m=1), rows, most, predict)
-    limit_us = ranked[0][0] * (1 + (_MOST_LOSS if problem.m < _LARGE_ROWS else _MOST_LARGE_LOSS))
+    limit_us = ranked[0][0] * (1 + _MOST_LOSS)
     return next((index for index, (us, kernel) in enumerate(ranked) if kernel in shared and us <= limit_us), 0)
 
 

@@ -10,7 +10,7 @@ from tl_mma.schedules.matmul_problem import FEW_ROWS, FORMS, MatmulProblem
 _SOME_ROWS = 2048
 _LONG_EPILOGUE, _MATRIX_INPUT = 10, 6  # in the units of epilogue_cost
 _WORKSPACE_FRACTION = 2  # partial sums may take half of what the operands do
-_NARROW_TILE = 128 * 74  # elements of the output, for each SM
+_NARROW_TILE = 128 * 88  # elements of the output, for each SM
 _SMALL_WEIGHT = 8e6  # elements: up to here, starting and ending take about as long as reading it
 
 # (tile, cluster, swap_ab, the most stages). L2 cannot feed narrow tiles unless clusters share them. Those blocks keep
@@ -119,10 +119,10 @@ def _some_rows(problem: MatmulProblem) -> Iterator[Shape]:
 
 def _starves(problem: MatmulProblem, tile: tuple[int, int], cluster: tuple[int, int, int]) -> bool:
     """Whether narrow tiles in several rows would ask too much of L2. That costs more than the model says."""
-    if cluster == (2, 1, 1):
-        return math.prod(tile) < 128 * 128 and problem.m > 2 * tile[0]
-    is_narrow = tile[0] <= 128 and problem.batch * problem.m * problem.n <= problem.chip.num_sms * _NARROW_TILE
-    return cluster in ((1, 1, 1), (1, 2, 1)) and is_narrow and problem.m > 256 and problem.k > 2048
+    if cluster == (2, 1, 1) and math.prod(tile) < 128 * 128:
+        return problem.m > 2 * tile[0]
+    is_narrow = problem.batch * problem.m * problem.n <= problem.chip.num_sms * _NARROW_TILE
+    return math.prod(cluster) <= 2 and is_narrow and problem.m > 256 * cluster[0] and problem.k > 2048
 
 
 def _at_once(problem: MatmulProblem, tile: tuple[int, int], cluster: tuple[int, int, int], swap: bool) -> int:

@@ -45,7 +45,7 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
     threads = 128 * config.num_consumer + (128 if trades_registers else 32 + gathers)
     packing: Any = packed_ring(config)
     lends, form = bool(packing), config.operands
-    only_wgmma_reads = config.instruction == "wgmma" and not (form.block_scaled or form.int4_groups or form.shifted)
+    only_wgmma_reads = config.instruction == "wgmma" and not (form.promotes or form.int4_groups or form.shifted)
     waits = pdl in (PdlLevel.OVERLAP_AT_END, PdlLevel.OVERLAP_AT_BEGINNING)
     leads = pdl == PdlLevel.OVERLAP_AT_END and config.prefetch_steps + config.prefetch_kib > 0
 
