@@ -28,9 +28,9 @@ def draw(families):
     for shapes, (offset, colour) in _STYLES.items():
         dots = [(ratio, row + offset) for row, sets in enumerate(families.values()) for ratio in sets.get(shapes, ())]
         axes.scatter(*zip(*dots, strict=True), s=16, color=colour, alpha=0.75, lw=0, label=f"{shapes} shapes", zorder=2)
-    axes.axvspan(0.45, 1, color="#c0392b", alpha=0.08, lw=0)
-    axes.set_xlim(0.45, 4.2)
-    axes.set_xticks((0.5, 0.75, 1, 1.25, 1.5, 2, 3), ("0.5", "0.75", "1", "1.25", "1.5", "2", "3"))
+    axes.axvspan(0.7, 1, color="#c0392b", alpha=0.08, lw=0)
+    axes.set_xlim(0.7, 5)
+    axes.set_xticks((0.75, 1, 1.25, 1.5, 2, 3, 4), ("0.75", "1", "1.25", "1.5", "2", "3", "4"))
     axes.minorticks_off()
     axes.set_yticks(range(len(families)), families)
     axes.invert_yaxis()
