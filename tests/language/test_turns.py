@@ -95,3 +95,8 @@ def test_a_head_start_cannot_share_the_barriers_of_turns():
 
     with pytest.raises(ValueError, match="HeadStart was made in a role with Turns"):
         both(target="sm_90a")
+
+
+def test_a_head_start_needs_its_ring():
+    with pytest.raises(TypeError, match="ring is 3, but must be the Pipeline"):
+        tl_mma.HeadStart(3, 2)

@@ -1,7 +1,7 @@
 """A ring of shared-memory stages between the threads that load and the threads that multiply."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -15,10 +15,10 @@ from tl_mma.language.cluster import multicast_mask, peer_rank
 from tl_mma.language.control import handshake, working_threads
 from tl_mma.language.shifted import ShiftedBuffer
 from tl_mma.language.slots import GatheredSlot, ScaleBuffer, Slot, SlotBuffer, TmemSlot
-from tl_mma.language.stage_pool import StagePool, unpacked
+from tl_mma.language.stage import Stage
+from tl_mma.language.stage_pool import StagePool
 from tl_mma.language.target import current_target
 from tl_mma.language.tensor_memory import current_crew, has_tensor_memory, multiplying_crew, require_pairs
-from tl_mma.language.tensors import as_region
 from tl_mma.language.trace import (
     LentStage,
     active_threads,
@@ -32,7 +32,7 @@ from tl_mma.language.trace import (
     variable,
 )
 from tl_mma.language.warpgroup_release import BARRIER_BYTES, WarpgroupRelease
-from tl_mma.layouts.checks import as_int, listed, require_one_of
+from tl_mma.layouts.checks import as_int, require_one_of
 from tl_mma.lowering import ptx, tcgen05_ptx, wgmma
 from tl_mma.lowering.buffers import kept_address, shared_address
 from tl_mma.lowering.crews import pair_leader
@@ -52,57 +52,6 @@ class _Cursor:
         with when(self.stage[0] == self._stages):
             assign(self.stage, 0)
             assign(self.parity, self.parity[0] ^ 1)
-
-
-class Stage:
-    """One stage's tiles, under the names that the `Pipeline` was given."""
-
-    def __init__(self, ring: "Pipeline", index: Expr) -> None:
-        self._ring, self.index, self._has_gathered = ring, index, False
-        vars(self).update({name: slot.stage(index) for name, slot in ring._tmem_slots.items()})
-
-    def __getattr__(self, name: str) -> Any:
-        slots = self._ring._slots
-        if name not in slots:
-            names = listed([*slots, *self._ring._tmem_slots] or ["none"])
-            raise AttributeError(f"a stage has no tile {name!r}; this pipeline's are {names}")
-        return slots[name].stage(self.index)
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
-
-    def load(self, source: Any, tile: Any, columns: Expr | None = None) -> None:
-        """Fill one of this stage's tiles by TMA, from the place in a global tensor where `source` starts.
-
-        `columns` is how many this load needs: the rest may hold anything. Blocks that share the tile give the same.
-        """
-        ring, tile = self._ring, as_region(unpacked(tile), "the destination of a load")
-        buffer = tile.buffer
-        name = next((name for name, slot in ring._slots.items() if slot.buffer.same_as(buffer)), None)
-        if name is None:
-            raise ValueError(f"`{buffer.name}` is not a tile of this stage; load into stage.{listed(ring._slots)}")
-        if not tvm.ir.structural_equal(tile, unpacked(self[name])):
-            raise ValueError(f"a load fills all of this stage's `{name}`, but was given {tile}; pass stage.{name}")
-        with ring._on_one_thread():
-            ring._slots[name].load(source, self.index, ring._full(self.index), ring._ctas, columns)
-
-    def gather(self, source_of: Callable[[Expr], Any], name: str) -> None:
-        """Fill each entry of a gathered slot from the element of a global tensor that `source_of(entry)` gives.
-
-        All the producing threads call it, and write nothing else but by `load`. They may be a role of their own,
-        which produces every stage beside the role that loads.
-        """
-        self._has_gathered = True
-        self._ring._gathered[name].gather(source_of, self.index, active_threads(self._ring._trace))
-
-    def gathered(self, name: str, entry: Expr) -> Expr:
-        return self._ring._gathered[name].buffer[self.index, entry]
-
-    def release(self) -> None:
-        """Free a stage from `acquire`. The multiplies that read it must have been waited for, unless tcgen05's."""
-        if len(active_threads(self._ring._trace)) > 1:
-            ptx.SYNC_WARP.emit()  # one lane answers for all the lanes' reads
-        self._ring._release(self.index)
 
 
 class Pipeline:

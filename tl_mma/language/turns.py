@@ -1,18 +1,15 @@
 """Making the warpgroups of a role take turns, or one of them wait for the rest."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import tilelang.language as T
 from tvm.script.ir_builder import tirx as build
 
 from tl_mma.language.control import handshake
+from tl_mma.language.pipeline import Pipeline
 from tl_mma.language.trace import Role, active_threads, current_trace, warp_index
 from tl_mma.layouts.checks import as_int
 from tl_mma.lowering.emitter import Expr, bind, when
-
-if TYPE_CHECKING:
-    from tl_mma.language.pipeline import Pipeline
 
 _WARPGROUP = 128
 _MOST_WARPGROUPS = 4
@@ -81,7 +78,9 @@ class HeadStart:
     They then store their rows while it multiplies, and start their next tile while it stores.
     """
 
-    def __init__(self, ring: "Pipeline", steps: int) -> None:
+    def __init__(self, ring: Pipeline, steps: int) -> None:
+        if not isinstance(ring, Pipeline):
+            raise TypeError(f"ring is {ring!r}, but must be the Pipeline that is consumed, as in HeadStart(ring, 3)")
         self._groups, self._ring = _warpgroups_of_role("HeadStart")[1], ring
         self._steps = min(as_int(steps, "the steps of a head start", 0), ring.stages - 1)
 
