@@ -9,7 +9,6 @@ from tl_mma.schedules.matmul_problem import FEW_ROWS, FORMS, MatmulProblem
 
 _SOME_ROWS = 2048
 _LONG_EPILOGUE, _MATRIX_INPUT = 10, 6  # in the units of epilogue_cost
-_WORKSPACE_FRACTION = 2  # partial sums may take half of what the operands do
 _NARROW_TILE = 128 * 88  # elements of the output, for each SM
 _SMALL_WEIGHT = 8e6  # elements: up to here, starting and ending take about as long as reading it
 
@@ -60,13 +59,8 @@ def shapes(problem: MatmulProblem) -> Iterator[Shape]:
     if problem.m > FEW_ROWS:
         yield from _many_tiles(problem)
     for parts in 8, 32:  # few tiles and a long K
-        if parts <= _most_partitions(problem):
+        if parts <= problem.most_k_partitions:
             yield (64, 64), {"num_k_partitions": parts}, True
-
-
-def _most_partitions(problem: MatmulProblem) -> int:
-    operand_bytes = (problem.m + problem.n) * problem.k * problem.dtype.bits // 8
-    return (FORMS[problem.form].results == 1) * operand_bytes // _WORKSPACE_FRACTION // (4 * problem.m * problem.n)
 
 
 def _prefetch(problem: MatmulProblem) -> dict[str, int]:
@@ -111,7 +105,7 @@ def _some_rows(problem: MatmulProblem) -> Iterator[Shape]:
     if FORMS[problem.form].promotes:  # its sums take twice the registers
         yield _narrowed((128, 64), **_prefetch(problem))
     for tile, cluster, swap, stages in _IN_PARTITIONS:
-        most = min(8, _most_partitions(problem), _at_once(problem, tile, cluster, swap))
+        most = min(8, problem.most_k_partitions, _at_once(problem, tile, cluster, swap))
         fields = _prefetch(problem) | {"swap_ab": swap, "most_stages": stages, "partitioned_multicast": not swap}
         for parts in range(max(2, most - 2), most + 1):
             yield _narrowed(tile, cluster_shape=cluster, num_k_partitions=parts, **fields)

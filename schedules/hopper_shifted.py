@@ -32,15 +32,13 @@ _PARTITIONED = (  # for few tiles and a long K
 
 
 def shapes(problem: MatmulProblem) -> Iterator[Shape]:
-    rows, columns = _extents(problem)
+    _, columns = _extents(problem)
     for tile, suited, clusters in _TILES:
         if columns in suited:
             yield from (_shape(problem, tile, cluster) for cluster in clusters)
-    # Partial sums may take half of what the operands do, and the copy of one operand the other half.
-    most_parts = (rows + columns) * problem.k // (4 * rows * columns)
     for tile, suited, cluster in _PARTITIONED:
         if columns in suited:
-            counts = (parts for parts in (2, 3, 4, 5, 6, 7, 8, 10, 12, 16) if parts <= most_parts)
+            counts = (parts for parts in (2, 3, 4, 5, 6, 7, 8, 10, 12, 16) if parts <= problem.most_k_partitions)
             yield from (_shape(problem, tile, cluster, num_k_partitions=parts) for parts in counts)
 
 

@@ -23,12 +23,10 @@ def shapes(problem: MatmulProblem) -> Iterator[Shape]:
     """A warpgroup takes as long over a step as memory does over two, so every tile has two of them."""
     results, columns, swap_ab = FORMS[problem.form].results, min(problem.m, problem.n), problem.m <= problem.n
     fields = {"swap_ab": swap_ab, "stream_b": swap_ab and columns <= FEW_ROWS, "prefetch_kib": 32}
-    # Partial sums may take half of what the operands do, and the smaller one's low part the other half.
-    most_parts = (problem.m + problem.n) * problem.k // (2 * problem.m * problem.n) if results == 1 else 1
     widest = _MOST_COLUMNS // results
     for width in (16,) if columns <= 16 else (FEW_ROWS,) if columns <= FEW_ROWS else (widest // 2, widest):
         for blocks in 1, 2, 3:
             yield (128, width), fields | {"cluster_shape": (1, 1, blocks)}, False
         for parts in _PARTITIONS:
-            if parts <= most_parts:
+            if parts <= problem.most_k_partitions:
                 yield (128, width), fields | {"num_k_partitions": parts}, False

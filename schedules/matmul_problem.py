@@ -153,6 +153,12 @@ class MatmulProblem:
             return 0
         return (_LINE_BYTES / start_bytes - 1) / (_LINE_BYTES / VECTOR_BYTES - 1)
 
+    @property
+    def most_k_partitions(self) -> int:
+        """Their f32 sums may take half of what the operands do, which leaves the other half for a copy of one."""
+        operand_bytes = (self.m + self.n) * self.k * self.dtype.bits // 8
+        return operand_bytes // 2 // (4 * self.m * self.n) if FORMS[self.form].results == 1 else 1
+
     def check(self, config: "MatmulConfig") -> None:
         """Refuse a config that is legal, but not for this problem."""
         if self.groups and (config.num_k_partitions > 1 or config.tile_width):
