@@ -26,6 +26,7 @@ from tl_mma.language.tensors import transposed
 from tl_mma.language.tiled_mma import TiledMma
 from tl_mma.language.turns import HeadStart, Turns
 from tl_mma.lowering.buffers import shared_layout
+from tl_mma.lowering.host_values import on_host
 
 __all__ = [
     "Accumulator",
@@ -56,6 +57,7 @@ __all__ = [
     "minimum",
     "mma",
     "narrowest",
+    "on_host",
     "persistent_grid",
     "prefetch_rows",
     "role",

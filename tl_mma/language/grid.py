@@ -9,6 +9,7 @@ from tilelang import tvm
 from tvm.script.ir_builder import tirx as build
 
 from tl_mma.language.cluster import cluster_position
+from tl_mma.language.division import quotient, reciprocal
 from tl_mma.language.target import current_target
 from tl_mma.language.trace import as_team, assign, computed_once, current_trace, scope, variable
 from tl_mma.layouts.checks import as_int
@@ -51,10 +52,11 @@ def tiles(*counts: Expr, band_rows: Expr = 16, team: Expr = 0, teams: int = 1) -
         assign(upcoming, index + stride)
         outer: list[Expr] = []
         if leading:
-            rest, index = index // (rows * columns), index % (rows * columns)
+            rest = quotient(index, rows * columns)
+            index -= rest * rows * columns
             for count in reversed(leading[1:]):
-                outer.insert(0, rest % count)
-                rest = rest // count
+                outer.insert(0, rest - (further := quotient(rest, count)) * count)
+                rest = further
             outer.insert(0, rest)
         row, column = tile_in_bands(index, rows, columns, band_rows)
         in_cluster = unsigned(cluster_position(0)), unsigned(cluster_position(1))
@@ -76,12 +78,12 @@ def tile_in_bands(index: Expr, rows: Expr, columns: Expr, band_rows: Expr) -> tu
     if isinstance(band_rows, int):
         as_int(band_rows, "band_rows")
     height = unsigned(T.ceildiv(band_rows, T.get_cluster_dims()[0]))
-    return banded_tile(index, rows, columns, height, _minimum, _band)
 
+    def over_height(in_band: Expr, its_height: Expr) -> Expr:
+        of_last_band = reciprocal(T.truncmod(rows, T.max(height, unsigned(1))))
+        return quotient(in_band, its_height, T.if_then_else(its_height == height, reciprocal(height), of_last_band))
 
-def _band(index: Expr, band_tiles: Expr) -> Expr:
-    """A block's first tile is nearly always in the first band, and a division would hold up its first load."""
-    return computed_once(T.if_then_else(index < band_tiles, unsigned(0), index // band_tiles), "band")
+    return banded_tile(index, rows, columns, height, _minimum, quotient, over_height)
 
 
 def _minimum(first: Expr, second: Expr) -> Expr:

@@ -6,6 +6,7 @@ import tilelang.language as T
 from tvm.script.ir_builder import tirx as build
 
 from tl_mma.language.control import working_threads
+from tl_mma.language.division import quotient
 from tl_mma.language.target import current_target
 from tl_mma.language.tensors import Corner, is_column_major
 from tl_mma.language.trace import as_count, assign, computed_once, current_trace, variable
@@ -42,8 +43,8 @@ def prefetch_rows(matrix: Any, kib: Expr, *, parts: Expr = 1, part_rows: Expr = 
     )
     with build.While(upcoming[0] < (unsigned(block) + 1) * lines):
         run, offset = upcoming[0] // _RUN_LINES, (upcoming[0] % _RUN_LINES).astype("int32") * line
-        layer = computed_once(run // runs_across, "layer")
-        depth = computed_once(layer // unsigned(parts), "depth")
+        layer = quotient(run, runs_across)
+        depth = quotient(layer, parts)
         part = (layer - depth * unsigned(parts)).astype("int32")
         row = part * part_rows + depth.astype("int32") * run_rows + offset * along_k
         column = (run - layer * runs_across).astype("int32") * run_columns + offset * (not along_k)

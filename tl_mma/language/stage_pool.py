@@ -11,6 +11,7 @@ from tl_mma.language.trace import computed_once
 from tl_mma.layouts import SmemTile
 from tl_mma.lowering.buffers import kept_address
 from tl_mma.lowering.emitter import Expr, unsigned
+from tl_mma.lowering.host_values import on_host
 
 UNIT_BYTES = 1024  # the longest swizzle period: every tile starts on one
 
@@ -69,7 +70,7 @@ class StagePool:
                 f"{needed * UNIT_BYTES}, or smaller tiles"
             )
         self._stage_units = T.max(self._stage_units, least_units)
-        return computed_once(T.min(most_stages, T.truncdiv(self._units, self._stage_units)), "stage_count")
+        return computed_once(on_host(T.min(most_stages, T.truncdiv(self._units, self._stage_units))), "stage_count")
 
     def unit(self, stage: Expr, first: Expr = 0) -> Expr:
         return stage * self._stage_units + first

@@ -21,6 +21,7 @@ _SWIZZLE_PERIOD_BYTES = 1024
 _ROLE = "warp_specialize"
 _ALIGNMENTS = "tl.smem_alignment_map"
 _FINISHED = "tl_mma.finished"
+_PREFETCH_MAP = "tl.prefetch_tma_descriptor"
 _TMA_LOADS = ("tl.tma_load", "tl.tma_load_multicast", "tl.tma_load_im2col", "tl.tma_load_gather4")
 
 
@@ -139,13 +140,10 @@ def relax_first_cluster_sync(function: Any) -> Any:
     TileLang's passes know only their own sync, so this must come after them.
     """
 
-    def name(statement: Any) -> str:
-        return getattr(getattr(getattr(statement, "value", None), "op", None), "name", "")
-
     def rewrite(sequence: Any) -> Any:
         statements = tirx.stmt_list(sequence)
         for index, (fence, sync) in enumerate(pairwise(statements), 1):
-            is_pair = (name(fence), name(sync)) == ("tl.ptx_fence_barrier_init", "tirx.tvm_storage_sync")
+            is_pair = (_called(fence), _called(sync)) == ("tl.ptx_fence_barrier_init", "tirx.tvm_storage_sync")
             if is_pair and sync.value.args[0].value == "cluster":
                 calls = T.sync_threads(), T.cluster_arrive_relaxed(), T.cluster_wait()
                 relaxed = [tirx.Evaluate(call, get_stmt_span(sync)) for call in calls]
@@ -155,6 +153,28 @@ def relax_first_cluster_sync(function: Any) -> Any:
     if _FINISHED not in function.attrs or "cluster_dims" not in function.attrs:
         return function
     return function.with_body(ir_transform(function.body, None, rewrite, ["tirx.SeqStmt"]))
+
+
+def prefetch_maps_apart(function: Any) -> Any:
+    """Have the last warp prefetch the tensor maps. The first would do so before the barriers that all wait for."""
+    threads = []
+
+    def note(node: Any) -> None:
+        if getattr(node, "attr_key", "") == "thread_extent" and node.node.thread_tag == "threadIdx.x":
+            threads.append(node.node.var == node.value - 1)
+
+    def rewrite(node: Any) -> Any:
+        if isinstance(node, tirx.IfThenElse) and _called(tirx.stmt_list(node.then_case)[0]) == _PREFETCH_MAP:
+            return tirx.IfThenElse(tvm.runtime.convert(threads[0]), node.then_case, None, get_stmt_span(node))
+        return None
+
+    if _FINISHED not in function.attrs:
+        return function
+    return function.with_body(ir_transform(function.body, note, rewrite, ["tirx.AttrStmt", "tirx.IfThenElse"]))
+
+
+def _called(statement: Any) -> str:
+    return getattr(getattr(getattr(statement, "value", None), "op", None), "name", "")
 
 
 def _chain_roles(sequence: Any) -> Any:

@@ -16,8 +16,9 @@ from tvm.script.ir_builder import tirx as build
 from tl_mma.lowering import block_scales, lean, tmem_kernel, tmem_moves, tmem_ops, wgmma
 from tl_mma.lowering.buffers import shared_layout
 from tl_mma.lowering.descriptor_operands import with_layout
-from tl_mma.lowering.device_pass import Survey, finish_kernel, relax_first_cluster_sync
+from tl_mma.lowering.device_pass import Survey, finish_kernel, prefetch_maps_apart, relax_first_cluster_sync
 from tl_mma.lowering.families import FAMILIES, plan_multiply
+from tl_mma.lowering.host_values import move_to_host
 from tl_mma.lowering.multiply import Multiply, MultiplyError, Plan, Site, carried
 from tl_mma.lowering.operand_layouts import withheld_layouts, withholding
 from tl_mma.lowering.records import CALLER, MEMORY_MAP, RECORD, SOURCE_DIGEST, Record
@@ -35,6 +36,7 @@ _stock_pipelined = tilelang._ffi_api.Pipelined
 _stock_first_pass = tilelang.transform.MaterializeKernelLaunch
 _stock_verify_buffers = tilelang.transform.VerifyBufferInit
 _stock_layout_inference = tilelang.transform.LayoutInference
+_stock_mark_launches = tilelang.transform.AnnotateDeviceRegions
 _stock_merge_shared_memory = tilelang.transform.MergeSharedMemoryAllocations
 _stock_last_pass = tilelang.cuda.transform.PersistThreadblock
 
@@ -173,6 +175,17 @@ def _layout_inference() -> Any:
     return run
 
 
+def _mark_launches() -> Any:
+    """TileLang's pass, after which the host's code and the device's part ways."""
+
+    def run(module: Any) -> Any:
+        for name, function in list(module.functions.items()):
+            module.update_func(name, move_to_host(function))
+        return _stock_mark_launches()(module)
+
+    return run
+
+
 def _merge_shared_memory(**options: Any) -> Any:
     """TileLang's pass, after ours on the kernels that use our instructions."""
 
@@ -198,7 +211,8 @@ def _last_pass() -> Any:
         module = _stock_last_pass()(module)
         for name, function in list(module.functions.items()):
             if "tirx.is_global_func" in function.attrs:
-                module.update_func(name, relax_first_cluster_sync(renumber_teams(branch_on_warps(function))))
+                function = relax_first_cluster_sync(renumber_teams(branch_on_warps(function)))
+                module.update_func(name, prefetch_maps_apart(function))
         return module
 
     return run
@@ -221,5 +235,6 @@ tilelang._ffi_api.Pipelined = _pipelined
 tilelang.transform.MaterializeKernelLaunch = _first_pass
 tilelang.transform.VerifyBufferInit = _verify_buffers
 tilelang.transform.LayoutInference = _layout_inference
+tilelang.transform.AnnotateDeviceRegions = _mark_launches
 tilelang.transform.MergeSharedMemoryAllocations = _merge_shared_memory
 tilelang.cuda.transform.PersistThreadblock = _last_pass
