@@ -19,6 +19,7 @@ SLICE_BYTES = 2 * KIB  # 16 rows of one 128-byte swizzle
 _BARRIER_BYTES = KIB  # the barriers come first, and the tiles after them start on a swizzle period
 _MAX_CLUSTER_BLOCKS = 8
 _MAX_ACCUMULATOR_REGISTERS = {1: 192, 2: 192, 3: 112}
+_MAX_N_OF_THREE = 200  # ptxas wants one instruction to fit in the 128 registers that a thread is launched with
 _HALF_SM_BYTES = 113 * KIB
 _ROW_BYTES = 128  # the widest swizzle
 _MAX_STAGES = 16
@@ -28,8 +29,12 @@ _TILE_COST_COLUMNS = 32  # a tile costs as much again as this many of its column
 
 
 def staging_bytes_per_warp(wave_shape: tuple[int, int]) -> int:
-    """One slice if that is all the warp has, and otherwise two, so that one is filled while TMA reads the other."""
-    return SLICE_BYTES * (1 if wave_shape[0] * wave_shape[1] <= 64 * 64 else 2)
+    """Two slices, so that one is filled while TMA reads the other, or one if that is all the warp has.
+
+    A ping-pong consumer's tall tile gets one too: its store is hidden, and a quicker one would hold up the loads.
+    """
+    is_tall = wave_shape[0] >= 128 and wave_shape[1] > 64
+    return SLICE_BYTES * (1 if is_tall or wave_shape[0] * wave_shape[1] <= 64 * 64 else 2)
 
 
 def check(config: "MatmulConfig") -> None:
@@ -55,6 +60,11 @@ def check(config: "MatmulConfig") -> None:
         raise ValueError(
             f"a {tile_m}x{tile_n} tile takes {registers} accumulator registers in each thread, but at most "
             f"{free} are free; use a smaller tile"
+        )
+    if config.num_consumer == 3 and (width := (config.mma_shape or config.block_tile_shape)[1]) > _MAX_N_OF_THREE:
+        raise ValueError(
+            f"the instruction's N is {width}, but at most {_MAX_N_OF_THREE} with three consumers; use a narrower tile, "
+            "or halve it with mma_shape"
         )
 
 
@@ -96,10 +106,10 @@ def column_passes(config: "MatmulConfig") -> int:
     return 2 if may_halve and 2 * registers > _MAX_ACCUMULATOR_REGISTERS[config.num_consumer] else 1
 
 
-def head_start_steps(config: "MatmulConfig") -> int:
-    """It hides half of a large tile's store. A small tile's steps are too brief to check for it."""
-    is_plain = config.form in ("plain", "gated") and config.dtype.bits >= 16 and config.cluster_shape[2] == 1
-    return 3 if is_plain and _accumulator_registers(config) >= 128 else 0
+def head_start_steps(config: "MatmulConfig", width: Any) -> Any:
+    """It hides half of a tile's store. Loads barely keep up with a narrow tile, which so cannot run far ahead."""
+    is_plain = config.form in ("plain", "gated") and config.dtype.bits >= 16
+    return (width * config.operands.results + 8) // 32 if is_plain and _accumulator_registers(config) >= 64 else 0
 
 
 def loops_for_each_width(config: "MatmulConfig") -> bool:

@@ -163,6 +163,7 @@ class MatmulConfig:
             "tile_width": self.tile_width and self.tile_widths[-1],
             "prefetch_kib": min(self.prefetch_kib, 1),
             "num_k_partitions": min(self.num_k_partitions, 2),
+            "band_rows": 1 if self.tile_width else self.band_rows,
         }
         return _made(**vars(self) | at_run_time)
 

@@ -122,3 +122,19 @@ def test_store_after_a_loop_that_tilelang_gives_loading_threads(machine):
 
     a = machine.integers(128, 64, dtype="f16")
     assert_exact(gemm(a, target=machine.target), product(a, a.mT))
+
+
+def test_only_warpgroups_can_promise_that_only_wgmma_reads():
+    @tl_mma.jit
+    def by_a_warp():
+        @T.prim_func
+        def kernel(A: T.Tensor((64, 64), T.bfloat16)):
+            with T.Kernel(1, threads=64):
+                ring = tl_mma.Pipeline(2, only_wgmma_reads=True, a=tl_mma.Slot((64, 64), A))
+                with tl_mma.role("read", threads=32):
+                    ring.acquire()
+
+        return kernel
+
+    with pytest.raises(ValueError, match="threads 0 to 31 consume a stage, but only_wgmma_reads takes whole"):
+        by_a_warp(target="sm_90a")

@@ -144,6 +144,15 @@ def test_blocks_that_share_tiles_survive_many_launches(machine, cluster):
     assert_exact(out, product(a, b))
 
 
+def test_a_block_past_the_edge_may_run_ahead_of_its_peer(machine):
+    """It stores nothing, so it frees the stage that it borrows while its peer's last arrival is still on its way."""
+    a, b = machine.integers(373, 512), machine.integers(35 * 256 if machine.device == "cuda" else 256, 512).T
+    config = MatmulConfig((256, 192, 64), cluster_shape=(2, 1, 1), num_pipeline_stages=5, swap_ab=True, tile_width=192)
+    for _ in range(20_000 if machine.device == "cuda" else 1):
+        out = tl_mma.matmul(a, b, config=config, target=machine.target)
+    assert_exact(out, product(a, b))
+
+
 @pytest.mark.parametrize("out_dtype", ["bf16", "f32"])
 def test_a_stage_that_lanes_stored_through_is_loaded_again(machine, out_dtype):
     """The last rows of A are not loaded, so wgmma reads what an earlier tile's store left there."""

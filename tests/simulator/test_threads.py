@@ -7,6 +7,9 @@ import torch
 import tl_mma
 from tests.simulator.planted import AS_WRITTEN, asm
 from tests.support import assert_exact
+from tl_mma.lowering import ptx
+from tl_mma.lowering.buffers import shared_address
+from tl_mma.lowering.emitter import Instruction
 from tl_mma.schedules import as_chip
 from tl_mma.simulator import KernelFault, run
 
@@ -247,3 +250,32 @@ def test_uninitialised_data_is_harmless_until_it_is_used():
     assert_exact(out, torch.cat([2 * x, 0 * x]))
     with pytest.raises(KernelFault, match=r"uninitialised: data from shared buffer `half_filled`.* `Out`"):
         run(kernel(17), [x, out], "sm_80")
+
+
+def overtaking(weight):
+    """Two blocks free a barrier in each other twice: first as one arrival of `weight`, and then in single ones."""
+    arrive = Instruction("arrive", "mbarrier.arrive.shared::cluster.b64 _, [%0], %1;", "r,r")
+
+    @T.prim_func
+    def kernel(Out: T.Tensor((2,), T.int32)):
+        with T.Kernel(2, threads=32, cluster_dims=2) as block:
+            free = T.alloc_cluster_barrier([4])
+            if T.get_thread_binding() == 0:
+                for lap in T.serial(2):
+                    each = T.Select(lap == 0, weight, 1)
+                    for peer in T.serial(2):
+                        for _ in T.serial(2 // each):
+                            T.evaluate(arrive(ptx.PEER_ADDRESS(shared_address(free), peer), each))
+                    T.mbarrier_wait_parity(free[0], lap)
+                Out[block] = 1
+            T.cluster_sync()
+
+    return kernel
+
+
+def test_an_arrival_may_overtake_only_one_of_its_own_weight():
+    out = torch.zeros(2, dtype=torch.int32)
+    run(overtaking(1), [out], "sm_90a")
+    assert out.tolist() == [1, 1]
+    with pytest.raises(KernelFault, match="nothing orders this arrival after phase 0, and threads arrive 1 or 2 times"):
+        run(overtaking(2), [out], "sm_90a")

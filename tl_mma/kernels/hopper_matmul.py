@@ -66,7 +66,7 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                 with tl_mma.role("multiply", team_threads, multiply_registers, teams=alike) as in_role:
                     team = first_team + in_role
                     sums = problem.sums(passes=column_passes(config))
-                    head_start = tl_mma.HeadStart(ring, head_start_steps(config))
+                    head_start = tl_mma.HeadStart(ring, head_start_steps(config, problem.pitches[problem.out.axes[-1]]))
                     for tile in problem.tiles(team, teams):
                         if waits:
                             _wait_once_placed(tile)
@@ -75,9 +75,10 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                         problem.start(tile)
                         with ring.turn(team):
                             for _ in sums.copies():
-                                for step in sums.loop(problem.steps(tile)):
-                                    with head_start.at(step, problem.steps(tile)), ring.consume() as stage:
-                                        sums.add(stage, step == 0, problem.step_start(tile, step))
+                                for first, end in head_start.runs(problem.steps(tile)):
+                                    for step in sums.loop(first, end):
+                                        with ring.consume() as stage:
+                                            sums.add(stage, step == 0, problem.step_start(tile, step))
                         with ring.lend() if lends else nullcontext():
                             sums.finish(tile)
 
@@ -90,7 +91,7 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                                     ring.prefetch(**problem.weight_sources(tile, step))
                             break
                     for tile in problem.tiles():
-                        for step in T.serial(problem.steps(tile)):
+                        for step in T.unroll(problem.steps(tile), unroll_factor=1):  # copies would delay the first load
                             with ring.produce() as stage:
                                 if waits:  # noqa: SIM102
                                     if step == 0:  # outside the loop, ptxas would put the set-up after the wait

@@ -38,6 +38,7 @@ def split_config(config: MatmulConfig, m: int, n: int) -> tuple[MatmulConfig, tu
     numbers = []
     if config.tile_width:
         numbers += [config.tile_width // config.tile_widths.step, -(-(m if config.swap_ab else n) // config.tile_width)]
+        numbers.append(config.band_rows)
     return config.kernel, (*numbers, *[config.prefetch_kib] * bool(config.prefetch_kib))
 
 
@@ -65,13 +66,18 @@ class Matmul:
         self.pitches = dict(self.extents)  # from one tile to the next
         self.columns = None  # those of a tile that are used, if that is a run-time value
         self.counts = [T.ceildiv(self.sizes[axis], self.extents.get(axis, 1)) for axis in self.out.axes]
+        self._band_rows = self.config.band_rows
         if self.config.tile_width:
-            width_steps, self.counts[-1] = (T.arg(name, T.dynamic(name)) for name in ("width_steps", "column_tiles"))
+            numbers = "width_steps", "column_tiles", "band_rows"
+            width_steps, self.counts[-1], self._band_rows = (T.arg(name, T.dynamic(name)) for name in numbers)
             self.columns = self.pitches[self.out.axes[-1]] = width_steps * self.config.tile_widths.step
         self._prefetch_kib = T.arg("prefetch_kib", T.dynamic("prefetch_kib")) if self.config.prefetch_kib else 0
         # Every split makes the same number of steps. Past the end of K, operands read as zero.
         self._splits = self.config.cluster_shape[2] * self.sizes.get("part", 1)
-        self.k_steps = T.truncdiv(T.ceildiv(self.sizes["k"], self.config.k_step) + self._splits - 1, self._splits)
+        steps = T.ceildiv(self.sizes["k"], self.config.k_step)
+        self.k_steps = T.truncdiv(steps + self._splits - 1, self._splits)
+        if "part" in self.sizes:
+            self.k_steps = tl_mma.on_host(self.k_steps)
         self.instruction: Any = self.config.instruction
         self.sum_type = "s32" if self.config.dtype.name == "s8" else "f32"
         self.dtypes = self.config.dtype, self.config.dtype
@@ -115,7 +121,7 @@ class Matmul:
 
     def tiles(self, team: int = 0, teams: int = 1) -> Iterator[Place]:
         """Loop over the places at which this block's tiles start."""
-        for indices in tl_mma.tiles(*self.counts, band_rows=self.config.band_rows, team=team, teams=teams):
+        for indices in tl_mma.tiles(*self.counts, band_rows=self._band_rows, team=team, teams=teams):
             starts = zip(self.out.axes, indices, strict=True)
             yield self.with_k({axis: index * self.pitches.get(axis, 1) for axis, index in starts})
 
@@ -204,10 +210,13 @@ class Matmul:
 
 @T.macro
 def _apply_epilogue(matmul: Matmul, tile: Place, sums: tuple[Any, ...]) -> None:
-    for i, j in T.Parallel(*sums[0].shape, coalesced_width=1):
-        value = T.alloc_var(T.float32)  # TileLang would try to vectorise a single statement, fail, and warn
-        value = matmul.spec.epilogue([each[i, j] for each in sums], _inputs_at(matmul, tile, i, j))
-        sums[0][i, j] = value
+    # With no branch, ptxas would start on this before it frees the last stage.
+    is_inside = T.alloc_var(T.bool, tile["m"] < matmul.sizes["m"])
+    if is_inside:
+        for i, j in T.Parallel(*sums[0].shape, coalesced_width=1):
+            value = T.alloc_var(T.float32)  # TileLang would try to vectorise a single statement, fail, and warn
+            value = matmul.spec.epilogue([each[i, j] for each in sums], _inputs_at(matmul, tile, i, j))
+            sums[0][i, j] = value
 
 
 def _inputs_at(matmul: Matmul, tile: Place, *offsets: Any) -> list[Any]:

@@ -49,9 +49,9 @@ class Sums:
         else:
             yield
 
-    def loop(self, steps: Any) -> Any:
+    def loop(self, first: Any, end: Any) -> Any:
         """Unrolled, the copies would be slow to compile and no faster."""
-        return T.unroll(steps, unroll_factor=1) if self._has_loop_for_each_width else T.serial(steps)
+        return T.unroll(first, end, unroll_factor=1) if self._has_loop_for_each_width else T.serial(first, end)
 
     def clear(self) -> None:
         """In place of a `first` step."""

@@ -13,6 +13,7 @@ from tvm.script.ir_builder import tirx as build
 
 from tl_mma.language.cluster import multicast_mask, peer_rank
 from tl_mma.language.control import handshake, working_threads
+from tl_mma.language.named_barriers import WARPGROUP, can_sync_warpgroups, sync_warpgroup
 from tl_mma.language.shifted import ShiftedBuffer
 from tl_mma.language.slots import GatheredSlot, ScaleBuffer, Slot, SlotBuffer, TmemSlot
 from tl_mma.language.stage import Stage
@@ -130,8 +131,9 @@ class Pipeline:
             self._rounds = variable("rounds", 0)
         self._filling, self._using = _Cursor("fill", self.depth, parity=1), _Cursor("use", self.depth, parity=0)
         self._held = variable("held_stage", -1)  # a stage whose multiplies may still be running
+        by_warpgroup = only_wgmma_reads and "wgmma" in chip.families and can_sync_warpgroups()
         sharing = self._empty(0), self.stages, self._sharing_axes, self._peers
-        self._by_warpgroup = WarpgroupRelease(*sharing) if only_wgmma_reads else None
+        self._by_warpgroup = WarpgroupRelease(*sharing) if by_warpgroup else None
         self._producers: set[range] = set()
         self._gatherers: set[range] = set()  # producers that may work beside another
         self._consumers: set[range] = set()
@@ -183,6 +185,11 @@ class Pipeline:
         threads = working_threads(self._trace, "consuming a stage")
         if len(threads) % 32 and not (len(threads) == 1 and has_tensor_memory()):
             raise ValueError(f"{len(threads)} threads consume a stage, but it takes whole warps; use a multiple of 32")
+        if self._by_warpgroup and (threads.start % WARPGROUP or threads.stop % WARPGROUP):
+            raise ValueError(
+                f"threads {threads.start} to {threads.stop - 1} consume a stage, but only_wgmma_reads takes whole "
+                "warpgroups; drop it"
+            )
         shifts = range(0, running_team(self._trace)[1] * len(threads), len(threads))
         self._consumers.update(range(threads.start + shift, threads.stop + shift) for shift in shifts)
         self._led["consume"].add(self._leads_pair())
@@ -284,7 +291,18 @@ class Pipeline:
         (tcgen05_ptx.ACQUIRE_FROM_PEER if self._leads_pair() else ptx.WAIT).emit(barrier, cursor.parity[0])
 
     def _release(self, index: Expr) -> None:
-        self._signal(self._empty(index), each_thread=False)
+        """One thread answers for the reads of its warp, or of its warpgroup."""
+        if self._by_warpgroup:
+            sync_warpgroup()
+        elif len(active_threads(self._trace)) > 1:
+            ptx.SYNC_WARP.emit()
+        self._free(index)
+
+    def _free(self, index: Expr) -> None:
+        if self._by_warpgroup:
+            self._by_warpgroup.emit(index)
+        else:
+            self._signal(self._empty(index), each_thread=False)
 
     def _signal(self, barrier: Expr, each_thread: bool) -> None:
         """Arrive from each thread in this block, or from each warp in every block that shares the stage.
@@ -331,7 +349,7 @@ class Pipeline:
     def _release_held(self) -> None:
         """With no branch here, ptxas would serialise the multiplies of a kernel that has two accumulators."""
         with when(self._held[0] >= 0):
-            self._release(self._held[0])
+            self._free(self._held[0])
         assign(self._held, -1)
 
     def _close(self) -> None:
@@ -353,7 +371,8 @@ class Pipeline:
         if producer_leads and self._peers > 1:
             raise ValueError("a role with ctas=2 cannot fill tiles that have shared_along; load them in both blocks")
         full, warps = sum(map(len, self._producers)), sum(-(-size // 32) for size in sizes) // self._teams
-        full, empty = full * (1 + consumer_leads), warps * self._peers * (1 + producer_leads)
+        releases = warps // 4 if self._by_warpgroup else warps
+        full, empty = full * (1 + consumer_leads), releases * self._peers * (1 + producer_leads)
         counts = [full] * self.stages + [empty] * self.stages + [warps] * self._turns
         build.sblock_attr({"barrier_init": {self._barriers.data: [tvm.tirx.const(count, "int32") for count in counts]}})
         if self._ctas == 2 or (self._peers > 1 and not self._is_drained):

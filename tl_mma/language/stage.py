@@ -9,7 +9,6 @@ from tl_mma.language.stage_pool import unpacked
 from tl_mma.language.tensors import as_region
 from tl_mma.language.trace import active_threads
 from tl_mma.layouts.checks import listed
-from tl_mma.lowering import ptx
 from tl_mma.lowering.emitter import Expr
 
 if TYPE_CHECKING:
@@ -62,6 +61,4 @@ class Stage:
 
     def release(self) -> None:
         """Free a stage from `acquire`. The multiplies that read it must have been waited for, unless tcgen05's."""
-        if len(active_threads(self._ring._trace)) > 1:
-            ptx.SYNC_WARP.emit()  # one lane answers for all the lanes' reads
         self._ring._release(self.index)

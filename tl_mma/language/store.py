@@ -14,6 +14,7 @@ from tl_mma.language import shifted_store, tma
 from tl_mma.language.accumulator import Accumulator
 from tl_mma.language.control import working_threads
 from tl_mma.language.lane_store import store_from_lanes
+from tl_mma.language.named_barriers import can_sync_warpgroups, sync_warpgroup
 from tl_mma.language.strips import Strip
 from tl_mma.language.target import current_target
 from tl_mma.language.tensors import Corner, as_region, is_column_major, matrix_extents
@@ -28,7 +29,6 @@ from tl_mma.language.trace import (
     warp_index,
     when_unproved,
 )
-from tl_mma.language.turns import can_sync_warpgroups, sync_warpgroup
 from tl_mma.layouts import SmemTile
 from tl_mma.lowering import ptx
 from tl_mma.lowering.buffers import pointer, shared_address
@@ -147,7 +147,7 @@ def _store_through_shared(trace: Trace, fragment: Any, tiling: MmaTiling, corner
     together = columns_are_short and has_squares and not trace.warps_apart and can_sync_warpgroups()
     if trace.lent:
         first_byte = trace.lent.address
-        warp_bytes = min(warp_bytes, trace.lent.size_bytes // (len(threads) // 32 * SLICE_BYTES) * SLICE_BYTES)
+        warp_bytes = min(2, trace.lent.size_bytes // (len(threads) // 32 * SLICE_BYTES)) * SLICE_BYTES
         trace.lent.share_out(warp_bytes, together)
     else:
         together = together and (threads, warp_bytes, False) not in trace.staging

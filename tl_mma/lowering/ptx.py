@@ -27,8 +27,6 @@ CLUSTER_WAIT = Instruction("cluster_wait", "barrier.cluster.wait;")
 WAIT = Instruction("wait", "mbarrier.try_wait.parity.shared::cta.b64 %out, [%0], %1; // until true", "r,r")
 ARRIVE = Instruction("arrive", "@%1 mbarrier.arrive.shared::cta.b64 _, [%0];", "r,p")
 ARRIVE_AT_PEER = Instruction("arrive_at_peer", "@%1 mbarrier.arrive.shared::cluster.b64 _, [%0];", "r,p")
-ARRIVE_AS = Instruction("arrive_as", "@%2 mbarrier.arrive.shared::cta.b64 _, [%0], %1;", "r,r,p")
-ARRIVE_AT_PEER_AS = Instruction("arrive_at_peer_as", "@%2 mbarrier.arrive.shared::cluster.b64 _, [%0], %1;", "r,r,p")
 EXPECT_BYTES = Instruction("expect_bytes", "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;", "r,r")
 
 LOAD_WORD = Instruction("load_word", "ld.shared.b32 %out, [%0];", "r", "int32")

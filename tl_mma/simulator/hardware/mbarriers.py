@@ -28,6 +28,7 @@ class MBarrier:
         self.completed = block.clocks.nothing()  # the same for the last phase
         self.causes: list[Array | None] = [None, None]  # of the last two phases, if arrivals alone completed them
         self.first_clock = 0
+        self._weights: set[int] = set()  # how many arrivals a thread has made at once
 
     @property
     def clock(self) -> int:
@@ -57,19 +58,31 @@ class MBarrier:
             self.phase += 1
             self.pending, self.expected_bytes, self.landed_bytes = self.count, 0, 0
 
+    def check_weight(self, weight: int, warps: Array) -> None:
+        """An early arrival only takes the place of a late one, unless their weights differ and one finds no room."""
+        self._weights.add(weight)
+        if len(self._weights) > 1 and self.phase and not self._know(warps, self.clock - 1, self.causes[1]).all():
+            raise KernelFault(
+                "race",
+                f"on {self.name}: nothing orders this arrival after phase {self.phase - 1}, and threads arrive "
+                f"{' or '.join(map(str, sorted(self._weights)))} times at once, so a phase could get too many",
+            )
+
+    def _know(self, warps: Array, clock: int, causes: Array | None) -> Array:
+        """Which warps can tell that a phase has completed."""
+        finished = self.block.clocks.finished[warps]
+        sure = finished[:, self.agent] >= clock
+        return sure if sure.all() or causes is None else sure | (finished >= causes).all(axis=1)
+
     def observe(self, warps: Array) -> None:
         """These warps saw the last phase's parity.
 
         That is also the parity of the phase two before. A warp that cannot tell that the one between has completed
         might have passed then, so it learns nothing.
         """
-        clocks = self.block.clocks
         if self.phase > 1:
-            sure = clocks.finished[warps, self.agent] >= self.clock - 2
-            if not sure.all() and self.causes[0] is not None:
-                sure |= (clocks.finished[warps] >= self.causes[0]).all(axis=1)
-            warps = warps[sure]
-        clocks.acquire(warps, self.completed)
+            warps = warps[self._know(warps, self.clock - 2, self.causes[0])]
+        self.block.clocks.acquire(warps, self.completed)
 
     def _bytes_missing(self) -> str:
         if self.expected_bytes == self.landed_bytes:
@@ -139,6 +152,8 @@ def arrive(group: Group, place: Value, count: Value, expect_bytes: Value, remote
         if barrier.block is not block:
             block.peer(barrier.block.rank, block.access(part, "mbarrier.arrive"))
         tokens[slice(None) if mask is None else mask] = barrier.phase
+        if arrivals:
+            barrier.check_weight(arrivals, block.warps(part))
         knowledge = block.clocks.release(block.warps(part))
         if not (releases and arrivals):  # the waiter learns only of asynchronous work that had already finished
             knowledge[:, : block.clocks.warps] = 0
