@@ -5,26 +5,33 @@ import json
 import multiprocessing
 import random
 import statistics
-from dataclasses import astuple, fields
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from scipy.optimize import least_squares
+from scipy.special import softmax
 
 import tl_mma
 from benchmarks.families.matmul import fresh_large, fresh_rows, product
 from tl_mma.runtime.timing import race, rotated
-from tl_mma.schedules import MatmulConfig, MatmulProblem
+from tl_mma.schedules import MatmulConfig, MatmulProblem, hopper_rates
 from tl_mma.schedules.hopper_cost import estimate
 from tl_mma.schedules.hopper_matmul import fits_twice, ring_stages
-from tl_mma.schedules.hopper_rates import Rates, rates_for
 
-DRAWS = {
-    "decode": (partial(fresh_rows, low=1, high=64), 24),
-    "mid": (partial(fresh_rows, low=65, high=1024), 160),
-    "large": (fresh_large, 12),
-}
+
+def fresh_misaligned(rng):
+    m, n, k = fresh_rows(rng, 65, 2048)
+    return m, n, k + rng.choice((8, 16, 24, 32))
+
+
+DRAWS = (
+    (partial(fresh_rows, low=1, high=64), 24),
+    (partial(fresh_rows, low=65, high=2048), 400),
+    (fresh_large, 100),
+    (fresh_misaligned, 72),
+)
 LEADING = 16
 
 
@@ -37,36 +44,42 @@ def compile_config(config):
 
 
 def measure(shape):
-    """Microseconds for cuBLAS, and for each contender in predicted order."""
-    case = product(shape)
-    ours = {config: partial(tl_mma.matmul, config=config) for config in contenders(shape)}
-    return list(race(case.peers | ours, rotated(case.inputs), 2 * case.floor_us, rounds=6).values())
+    """A problem's fields, and those of each contender with its microseconds."""
+    case, configs = product(shape), contenders(shape)
+    ours = {config: partial(tl_mma.matmul, config=config) for config in configs}
+    times = race(ours, rotated(case.inputs), 2 * case.floor_us, rounds=6)
+    return dict(zip("mnk", shape, strict=True)), [(vars(each) | {"dtype": "bf16"}, times[each]) for each in configs]
 
 
-def fit(rows):
+def predicted(problem, configs, rates):
+    return np.array([estimate(each, problem, fits_twice(each), ring_stages(each), rates).total_us for each in configs])
+
+
+def loss_of_picks(rows, rates):
+    return statistics.geometric_mean(us[predicted(*row, rates).argmin()] / us.min() for *row, us in rows)
+
+
+def fit(rows, start):
     """Only differences between configs decide a pick, so most of each shape's common error is forgiven.
 
     Slow configs count for little, unless they are predicted to be faster than they are.
     """
-    rows = [(MatmulProblem(*row["shape"]), contenders(row["shape"]), row["us"][1:]) for row in rows]
-    start = np.array(astuple(rates_for(rows[0][0])))
+    names = [name for name, value in vars(start).items() if value]
 
     def rates(logs):
-        return Rates(*(start * np.exp(logs)))
+        return replace(start, **{name: vars(start)[name] * np.exp(log) for name, log in zip(names, logs, strict=True)})
 
     def residuals(logs):
-        errors = [0.015 * logs]
+        errors, trial = [0.05 * logs], rates(logs)
         for problem, configs, times in rows:
-            error = np.log(
-                [estimate(each, problem, fits_twice(each), ring_stages(each), rates(logs)).total_us for each in configs]
-            )
-            error -= np.log(times)
-            weights = (min(times) / np.array(times)) ** 4
-            error -= 0.8 * np.average(error, weights=weights)
-            errors.append(error * np.where(error < 0, np.sqrt(weights), weights))
+            guesses = np.log(predicted(problem, configs, trial))
+            error, weights = guesses - np.log(times), (min(times) / times) ** 5
+            error -= 0.85 * np.average(error, weights=weights)
+            errors.append(error * np.where(error < 0, np.sqrt(weights), weights) * np.sqrt(4 / weights.sum()))
+            errors.append([2 * softmax(-guesses / 0.012) @ np.log(times / min(times))])  # what a near pick would lose
         return np.concatenate(errors)
 
-    return rates(least_squares(residuals, np.zeros(len(fields(Rates))), loss="soft_l1", f_scale=0.03, max_nfev=25).x)
+    return rates(least_squares(residuals, np.zeros(len(names)), loss="soft_l1", f_scale=0.03, max_nfev=12).x)
 
 
 def main():
@@ -76,18 +89,23 @@ def main():
     options = parser.parse_args()
     if not options.measurements.exists():
         rng = random.Random(options.seed)
-        shapes = [(family, draw(rng)) for family, (draw, count) in DRAWS.items() for _ in range(count)]
+        shapes = [draw(rng) for draw, count in DRAWS for _ in range(count)]
         with multiprocessing.get_context("spawn").Pool() as pool:
-            pool.map(compile_config, {config.kernel for _, shape in shapes for config in contenders(shape)}, 1)
-        rows = [{"family": family, "shape": shape, "us": measure(shape)} for family, shape in shapes]
-        options.measurements.write_text(json.dumps(rows))
-    rows = json.loads(options.measurements.read_text())
-    for family in DRAWS:
-        loss = statistics.geometric_mean(row["us"][1] / min(row["us"][1:]) for row in rows if row["family"] == family)
-        print(f"{family}: the default takes {loss:.3f} times as long as the best of the leading {LEADING}")
-    for title, families in ("FEW_ROWS_OR_QUANTISED", {"decode"}), ("MANY_ROWS", {"mid", "large"}):
-        rates = fit([row for row in rows if row["family"] in families])
-        print(title, *(f"    {name}={value:.3g}," for name, value in vars(rates).items()), sep="\n")
+            pool.map(compile_config, {config.kernel for shape in shapes for config in contenders(shape)}, 1)
+        options.measurements.write_text(json.dumps(list(map(measure, shapes))))
+    rows = [
+        (MatmulProblem(**problem), [MatmulConfig(**each) for each, _ in timed], np.array([us for _, us in timed]))
+        for problem, timed in json.loads(options.measurements.read_text())
+    ]
+    for title, start in vars(hopper_rates).items():
+        if own := [row for row in rows if hopper_rates.rates_for(row[0]) is start]:
+            rates = fit(own, start)
+            losses = " and ".join(f"{loss_of_picks(own, each):.3f}" for each in (start, rates))
+            print(f"{title}: on {len(own)} shapes, old and new picks take {losses} times as long as the best")
+            changed = {
+                name: value for name, value in vars(rates).items() if abs(value - vars(start)[name]) > 1e-3 * value
+            }
+            print(*(f"    {name}={value:.3g}," for name, value in changed.items()), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def build(selected):
 
 
 def measure(case):
-    """Microseconds for us, and for each peer."""
+    """Microseconds for us and for each peer, and how far from 1 the fastest peer's ratio to itself is."""
     if case.has_compiled_peer:
         torch.compiler.reset()
     input_sets = rotated(case.inputs, case.read_bytes)
@@ -69,18 +69,20 @@ def measure(case):
         raise SystemExit(f"{case.name}: our error is {ours:.3g}, against the peer's {theirs:.3g}")
     del exact
     times = race({None: case.ours} | case.peers, input_sets, case.floor_us)
-    return times.pop(None), times
+    ours = times.pop(None)
+    twice = race(dict.fromkeys((0, 1), case.peers[min(times, key=times.get)]), input_sets, case.floor_us)
+    return ours, times, abs(twice[0] / twice[1] - 1)
 
 
 def report(title, selected):
-    print(f"\n{title:<34}{'floor':>9}{'tl_mma':>9}{'ratio':>7}  peers (microseconds)")
+    print(f"\n{title:<34}{'floor':>9}{'tl_mma':>9}{'ratio':>7}{'noise':>7}  peers (microseconds)")
     ratios, near_floor = [], []
     for case in selected:
-        ours, peers = measure(case)
+        ours, peers, noise = measure(case)
         ratios.append(min(peers.values()) / ours)
         near_floor.append(ours <= NEAR_FLOOR * case.floor_us)
         others = ", ".join(f"{name} {time:.1f}" for name, time in peers.items())
-        print(f"{case.name:<34}{case.floor_us:9.1f}{ours:9.1f}{ratios[-1]:7.3f}  {others}", flush=True)
+        print(f"{case.name:<34}{case.floor_us:9.1f}{ours:9.1f}{ratios[-1]:7.3f}{noise:7.3f}  {others}", flush=True)
     print(f"{title}: geometric mean {statistics.geometric_mean(ratios):.3f}, worst {min(ratios):.3f}", end="")
     print(f"; {sum(near_floor)} of {len(ratios)} within {NEAR_FLOOR - 1:.0%} of the floor")
 

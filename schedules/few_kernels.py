@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from statistics import fmean
+from statistics import fmean, median
 
 from tl_mma.schedules.matmul_problem import FEW_ROWS, MatmulProblem
 
 Predict = Callable[[MatmulProblem], Mapping[Hashable, float]]  # the least time of each kernel that suits a problem
 
 _MOST_KERNELS = 6  # for more than a few rows; up to 16 rows and up to 64 get one more each
-_MOST_LOSS = 0.03  # an M that would lose more gets a further kernel
+# An M gets a further kernel if it would lose the larger of these shares, or the smaller and this long as well.
+_LOSSES, _LOSS_US = (0.015, 0.05), 1.0
 _WORTH_A_KERNEL = 0.002  # of the mean time
 _SAMPLE_ROWS = (88, 136, 200, 280, 400, 536, 720, 920, 1700, 3100, 9000)
 _UNSUITED_US = 1e30  # where a kernel is no candidate
@@ -22,7 +23,8 @@ def default_index(problem: MatmulProblem, ranked: Sequence[tuple[float, Hashable
     few = (16 if problem.m <= 16 else FEW_ROWS,), 1
     rows, most = (_SAMPLE_ROWS, _MOST_KERNELS) if problem.m > FEW_ROWS else few
     shared = _cover(replace(problem, m=1), rows, most, predict)
-    limit_us = ranked[0][0] * (1 + _MOST_LOSS)
+    best_us = ranked[0][0]
+    limit_us = best_us + median((_LOSS_US, *(share * best_us for share in _LOSSES)))
     return next((index for index, (us, kernel) in enumerate(ranked) if kernel in shared and us <= limit_us), 0)
 
 

@@ -39,6 +39,8 @@ def estimate(
         rates.launch_us
         + rates.cold_start_us * (work.blocks_per_sm > fits_twice)
         + rates.cluster_start_us * (work.cluster_blocks > 1)
+        + rates.large_cluster_start_us * (work.cluster_blocks > 2)
+        + rates.exposed_finish_share * work.finish_us
         + (rates.add_partitions_us + work.out_bytes / rates.partition_bytes_per_us) * (config.num_k_partitions > 1)
     )
     total_us = fixed_us + _soft_maximum(list(limits_us.values()), rates.total_sharpness)
@@ -57,6 +59,7 @@ class _Work:
         self.steps = math.ceil(problem.k / config.k_step / config.k_splits)
         self._count_tiles()
         self._count_bytes()
+        self.finish_us = self._finish_us()
 
     def _count_tiles(self) -> None:
         config, groups, (cluster_m, cluster_n, cluster_k) = self.config, self.problem.groups, self.config.cluster_shape
@@ -94,17 +97,19 @@ class _Work:
         self.read_bytes = (self.left_copies * left_step + self.right_copies * right_step) * problem.k / config.k_step
         out_element_bytes = max(2, config.dtype.bits / 8) if config.num_k_partitions == 1 else 4
         self.out_bytes = self.copies * self.rows * self.columns * out_element_bytes
-        if self.tile_n % 16 and not config.swap_ab:
+        self.splits_sectors = self.tile_n % 16 > 0 and not config.swap_ab
+        if self.splits_sectors:
             self.out_bytes *= rates.half_sector_factor
         self.instructions = len(form.terms) * self.tile_m / 64 * config.k_step * config.dtype.bits / 256  # in a step
         self.operand_bytes = (64 * (not form.int4_groups) + self.tile_n) * 32  # that each reads from shared memory
 
     def block_us(self) -> float:
-        multiply_us, finish_us = self.steps * self._step_us(), self._finish_us()
+        multiply_us, finish_us = self.steps * self._step_us(), self.finish_us
+        exposed_us = self.rates.exposed_finish_share * finish_us
         if not self.config.ping_pong:
-            return self.rounds * (multiply_us + finish_us)
+            return self.rounds * (multiply_us + finish_us) - exposed_us
         last_us = min(multiply_us, finish_us) + finish_us / 2  # one consumer stores it alone
-        return self.rounds * max(multiply_us, finish_us) + last_us
+        return self.rounds * max(multiply_us, finish_us) + last_us - exposed_us
 
     def _step_us(self) -> float:
         config, rates = self.config, self.rates
@@ -124,6 +129,7 @@ class _Work:
     def _finish_us(self) -> float:
         config, rates, elements = self.config, self.rates, self.tile_m * self.tile_n
         store_us = elements * rates.store_us_per_element * (rates.transposed_store_factor if config.swap_ab else 1)
+        store_us *= rates.half_sector_store_factor if self.splits_sectors else 1
         epilogue_us = self.tile_m * config.block_tile_shape[1] * self.problem.epilogue_cost / 128 / rates.cycles_per_us
         sum_us = rates.cluster_sum_us + rates.cluster_sum_us_per_byte * 4 * elements * self.form.results
         blocks = config.cluster_shape[2]
@@ -132,6 +138,8 @@ class _Work:
     def memory_us(self) -> float:
         rates, read_bytes = self.rates, self.problem.batch * self.read_bytes
         early_bytes = min(read_bytes, self.running * self.cluster_blocks * self.config.prefetch_kib * KIB)
+        readers = max(1, self.cluster_columns if self.config.swap_ab else self.cluster_rows)
+        read_bytes *= 1 + rates.reread_share * (1 - 1 / readers)
         moved_bytes = read_bytes + self.out_bytes - early_bytes * rates.prefetch_share
         # The busiest SM's work, over the mean.
         imbalance = self.rounds * self.blocks_per_sm * min(self.running, self.resident) / self.clusters
@@ -143,11 +151,13 @@ class _Work:
         rates, running = self.rates, self.running
         band_rows = self.config.band_rows / self.config.cluster_shape[0]
         band = min(self.cluster_rows, max(band_rows, running / self.cluster_columns), running)
-        neighbours = max(1, running / rates.sm_groups)
+        neighbours = max(1, running / rates.sm_groups / self.cluster_blocks**rates.cluster_exponent)
         together = math.exp(-min(self.steps, 256) * (self.stages / 6) ** 3 / rates.drift_steps)
         left_share, right_share = (
             1 - together * (1 - _distinct(neighbours, count) / neighbours) for count in (band, running / band)
         )
+        left_share *= rates.multicast_factor if self.config.cluster_shape[1] > 1 else 1
+        right_share *= rates.multicast_factor if self.config.cluster_shape[0] > 1 else 1
         slice_bytes = self.left_l2_bytes * left_share + self.right_l2_bytes * right_share
         return (
             self.left_l2_bytes + self.right_l2_bytes

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 from tl_mma.schedules.hopper_quantised import Shape
@@ -9,42 +10,47 @@ from tl_mma.schedules.matmul_problem import FEW_ROWS, FORMS, MatmulProblem
 
 _SOME_ROWS = 2048
 _LONG_EPILOGUE, _MATRIX_INPUT = 10, 6  # in the units of epilogue_cost
-_NARROW_TILE = 128 * 88  # elements of the output, for each SM
 _SMALL_WEIGHT = 8e6  # elements: up to here, starting and ending take about as long as reading it
+# Beyond both of these, blocks drift too far apart for L2 to share their tiles, unless they ask it for little.
+_LONG_K, _MANY_SUMS_PER_SM = 4096, 12 * 128 * 256
+_ALONE, _PAIR, _PAIR_ACROSS = (1, 1, 1), (2, 1, 1), (1, 2, 1)
 
-# (tile, cluster, swap_ab, the most stages). L2 cannot feed narrow tiles unless clusters share them. Those blocks keep
-# in step, and gain from every stage. Others share only through L2, and lose by a deep ring, in which they drift apart.
-_FOR_ANY_ROUNDS = (
-    ((128, 128), (1, 1, 1), False, 6),
-    ((128, 128), (2, 1, 1), False, 9),
-    ((128, 128), (1, 4, 1), False, 9),
-    ((128, 256), (1, 1, 1), False, 6),
-    ((192, 192), (1, 1, 1), False, 6),
-    ((128, 128), (1, 1, 1), True, 6),
-    ((128, 128), (1, 2, 1), True, 9),
-    ((128, 256), (1, 1, 1), True, 6),
-    ((192, 128), (1, 2, 1), True, 6),
-    ((192, 192), (1, 1, 1), True, 6),
-    ((256, 160), (1, 1, 1), True, 5),
-    ((256, 160), (1, 2, 1), True, 5),
-)
-_FOR_ONE_ROUND = (
-    ((64, 64), (2, 1, 1), False, 13),
-    ((64, 128), (1, 1, 1), False, 6),
-    ((64, 128), (2, 1, 1), False, 13),
-    ((64, 128), (2, 4, 1), False, 13),
-    ((64, 128), (4, 2, 1), False, 13),
-    ((64, 128), (2, 1, 2), False, 13),
-    ((64, 128), (4, 1, 2), False, 13),
-    ((128, 64), (2, 1, 1), False, 13),
-    ((128, 64), (1, 1, 4), False, 6),
-    ((128, 128), (2, 4, 1), False, 13),
-    ((128, 128), (2, 2, 2), False, 13),
-    ((64, 128), (1, 4, 1), True, 13),
-    ((64, 128), (1, 2, 2), True, 13),
-    ((128, 128), (1, 4, 1), True, 13),
-)
-_IN_PARTITIONS = ((128, 128), (1, 1, 1), False, 6), ((64, 128), (4, 2, 1), True, 13)
+# The clusters of each (tile, swap_ab). L2 cannot feed narrow tiles unless clusters share them.
+_FOR_ANY_ROUNDS = {
+    ((128, 128), False): (_ALONE, _PAIR),
+    ((128, 128), True): (_ALONE, _PAIR_ACROSS),
+    ((128, 256), False): (_ALONE, _PAIR),
+    ((128, 256), True): (_ALONE,),
+    ((192, 128), True): (_PAIR_ACROSS,),
+    ((192, 192), False): (_ALONE,),
+    ((192, 192), True): (_ALONE,),
+    ((256, 160), False): (_ALONE,),
+    ((256, 160), True): (_ALONE,),
+}
+_FOR_ONE_ROUND = {
+    ((64, 64), False): (_PAIR, (4, 1, 1), (2, 2, 2)),
+    ((64, 64), True): ((1, 3, 1),),
+    ((64, 128), False): (_ALONE, _PAIR, (3, 1, 1), (2, 4, 1), (4, 2, 1), (2, 1, 2), (2, 2, 2), (4, 1, 2)),
+    ((64, 128), True): (_PAIR_ACROSS, (1, 3, 1), (4, 2, 1), (1, 2, 2), (4, 1, 2)),
+    ((64, 256), False): ((3, 1, 1), (4, 1, 1), (2, 4, 1)),
+    ((64, 256), True): (_PAIR_ACROSS, (4, 1, 1)),
+    ((128, 64), False): (_PAIR,),
+    ((128, 128), False): ((2, 2, 2), (1, 4, 2)),
+    ((128, 128), True): ((1, 4, 1),),
+}
+_FOR_MISALIGNED_ROWS = {  # each asks L2 for two lines, so even large tiles need sharing
+    ((64, 256), True): ((4, 1, 2),),
+    ((128, 128), False): ((2, 4, 1), (4, 2, 1)),
+    ((128, 256), False): ((4, 1, 1),),
+    ((128, 256), True): ((2, 2, 1),),
+    ((192, 128), False): ((1, 4, 1),),
+    ((192, 128), True): ((2, 4, 1),),
+    ((192, 192), False): (_PAIR_ACROSS,),
+    ((192, 192), True): (_PAIR, _PAIR_ACROSS),
+    ((256, 160), False): (_PAIR, _PAIR_ACROSS),
+    ((256, 160), True): (_PAIR_ACROSS,),
+}
+_IN_PARTITIONS = ((128, 128), False, _ALONE), ((64, 128), True, (4, 2, 1)), ((128, 256), True, _PAIR_ACROSS)
 
 
 def _narrowed(tile: tuple[int, int], **fields: Any) -> Shape:
@@ -58,16 +64,22 @@ def shapes(problem: MatmulProblem) -> Iterator[Shape]:
         yield from _some_rows(problem)
     if problem.m > FEW_ROWS:
         yield from _many_tiles(problem)
+    if problem.m > FEW_ROWS and problem.misalignment:
+        for (tile, swap), clusters in _FOR_MISALIGNED_ROWS.items():
+            yield from (_in_clusters(problem, tile, cluster, swap) for cluster in clusters)
     for parts in 8, 32:  # few tiles and a long K
         if parts <= problem.most_k_partitions:
             yield (64, 64), {"num_k_partitions": parts}, True
 
 
 def _prefetch(problem: MatmulProblem) -> dict[str, int]:
-    """With many rows, more would hold up the first loads of A. With few, it would slow a model's decoding step."""
-    many_rows_kib = 16 if problem.n * problem.k > _SMALL_WEIGHT / 2 else 8
-    kib = 24 if problem.m <= FEW_ROWS else 32 if problem.m <= 128 else many_rows_kib
-    return {"prefetch_kib": kib} if problem.batch == 1 else {}
+    """It pays as far as memory is the limit, and beyond a small part of B it would hold up the first loads of A."""
+    if problem.batch > 1:
+        return {}
+    if problem.m <= FEW_ROWS:  # more would slow a model's decoding step
+        return {"prefetch_kib": 24}
+    kib = min(72, max(12, 8000 // problem.m), problem.n // 80, problem.n * problem.k // 450_000)
+    return {"prefetch_kib": max(2, kib), "pdl_level": 1}
 
 
 def _few_rows(problem: MatmulProblem) -> Iterator[Shape]:
@@ -92,31 +104,31 @@ def _few_rows(problem: MatmulProblem) -> Iterator[Shape]:
 
 def _some_rows(problem: MatmulProblem) -> Iterator[Shape]:
     """There are only a round or two of tiles, so their number must come close to a multiple of the SMs."""
-    for entry in (*_FOR_ANY_ROUNDS, *_FOR_ONE_ROUND):
-        tile, cluster, swap, stages = entry
-        if entry in _FOR_ONE_ROUND and not _at_once(problem, tile, cluster, swap):
-            continue
-        if _starves(problem, tile, cluster):
-            continue
-        fields = _prefetch(problem) | ({"num_consumer": 3} if tile[0] == 192 else {})
-        if swap and cluster[:2] == (1, 1):  # neighbours then read the same weights, which leave memory only once
-            fields["band_rows"] = 1
-        yield _narrowed(tile, cluster_shape=cluster, swap_ab=swap, most_stages=stages, **fields)
+    for table in _FOR_ANY_ROUNDS, _FOR_ONE_ROUND:
+        for (tile, swap), clusters in table.items():
+            suited = (each for each in clusters if table is _FOR_ANY_ROUNDS or _at_once(problem, tile, each, swap))
+            yield from (_in_clusters(problem, tile, cluster, swap) for cluster in suited)
     if FORMS[problem.form].promotes:  # its sums take twice the registers
         yield _narrowed((128, 64), **_prefetch(problem))
-    for tile, cluster, swap, stages in _IN_PARTITIONS:
+    for tile, swap, cluster in _IN_PARTITIONS:
         most = min(8, problem.most_k_partitions, _at_once(problem, tile, cluster, swap))
-        fields = _prefetch(problem) | {"swap_ab": swap, "most_stages": stages, "partitioned_multicast": not swap}
         for parts in range(max(2, most - 2), most + 1):
-            yield _narrowed(tile, cluster_shape=cluster, num_k_partitions=parts, **fields)
+            yield _in_clusters(problem, tile, cluster, swap, num_k_partitions=parts)
 
 
-def _starves(problem: MatmulProblem, tile: tuple[int, int], cluster: tuple[int, int, int]) -> bool:
-    """Whether narrow tiles in several rows would ask too much of L2. That costs more than the model says."""
-    if cluster == (2, 1, 1) and math.prod(tile) < 128 * 128:
-        return problem.m > 2 * tile[0]
-    is_narrow = problem.batch * problem.m * problem.n <= problem.chip.num_sms * _NARROW_TILE
-    return math.prod(cluster) <= 2 and is_narrow and problem.m > 256 * cluster[0] and problem.k > 2048
+def _in_clusters(
+    problem: MatmulProblem, tile: tuple[int, int], cluster: tuple[int, int, int], swap: bool, **fields: Any
+) -> Shape:
+    """Blocks that share tiles keep in step, and gain from every stage. Others would drift apart in a deep ring."""
+    sharers = cluster[0] * cluster[1]
+    fields["most_stages"] = 6 if sharers == 1 else 9 if math.prod(cluster) == 2 else 13
+    if problem.m <= _SOME_ROWS:
+        # L2 merges the requests of neighbours: for the operand that a cluster does not share, or else for the weights.
+        is_lopsided = cluster[0] != cluster[1] and _at_once(problem, tile, cluster, swap)
+        fields["band_rows"] = cluster[0] if (cluster[0] > cluster[1] if is_lopsided else swap) else 64
+    fields |= {"partitioned_multicast": cluster[0] == 1, "stream_b": problem.m <= _SOME_ROWS}
+    fields |= {"num_consumer": 3} if tile[0] == 192 else {}
+    return _narrowed(tile, cluster_shape=cluster, swap_ab=swap, **fields | _prefetch(problem))
 
 
 def _at_once(problem: MatmulProblem, tile: tuple[int, int], cluster: tuple[int, int, int], swap: bool) -> int:
@@ -127,19 +139,25 @@ def _at_once(problem: MatmulProblem, tile: tuple[int, int], cluster: tuple[int, 
 
 
 def _many_tiles(problem: MatmulProblem) -> Iterator[Shape]:
-    results, pair = FORMS[problem.form].results, {"cluster_shape": (2, 1, 1)}
-    fields, is_mid = {"stream_b": False, **_prefetch(problem)}, problem.m <= _SOME_ROWS
-    yield (128, 256 // results), pair | fields, False  # one width compiles in half the time
-    yield _narrowed((128, 256 // results), partitioned_multicast=False, **pair, **fields | {"stream_b": is_mid})
+    """A tile and its transpose, alone or in pairs, each fit a shape differently."""
+    results, is_mid = FORMS[problem.form].results, problem.m <= _SOME_ROWS
+    widest = 128, 256 // results
+    yield widest, {"cluster_shape": _PAIR, "stream_b": False, **_prefetch(problem)}, False  # it compiles sooner
+    swaps = (False,) if problem.n % 8 else (False, True)  # threads write rows that TMA cannot, and slowly if transposed
+    is_long = problem.k > _LONG_K and problem.m * problem.n * results > _MANY_SUMS_PER_SM * problem.chip.num_sms
+    yield from (_in_clusters(problem, widest, _PAIR, swap) for swap in swaps)
+    if not (is_mid or is_long):
+        yield _in_clusters(problem, widest, _ALONE, swaps[-1])
     # A narrow tile draws more power, and pays only where the epilogue is much of the work.
     widths: tuple[int, ...] = (192 // results,)
-    if results == 1 and problem.epilogue_cost >= _LONG_EPILOGUE and problem.k <= 2048:
+    if results == 1 and problem.epilogue_cost >= _LONG_EPILOGUE and problem.k <= 1024:
         widths = (128,)  # a wider tile leaves it so few registers that a short K cannot hide it
     elif results == 1 and problem.epilogue_cost >= _LONG_EPILOGUE + _MATRIX_INPUT:
-        widths = ()
-    for width in widths:
-        if not _at_once(problem, (128, width), (1, 1, 1), False):  # with one tile, a consumer would have no partner
-            yield from (_narrowed((128, width), ping_pong=True, **each, **fields) for each in (pair, {}))
+        widths = (128,) * (problem.k <= 2048)
+    for width, cluster, swap in product(widths, (_PAIR, _ALONE), swaps):
+        drifts = cluster == _ALONE and (is_long or (swap and not is_mid and problem.k > _LONG_K / 2))
+        if not drifts and not _at_once(problem, (128, width), _ALONE, swap):  # a lone tile leaves a consumer idle
+            yield _in_clusters(problem, (128, width), cluster, swap, ping_pong=True)
     if not is_mid:  # for a narrow N, or a form whose stages are large
-        yield from (_narrowed((128, width), most_stages=6, **fields) for width in (128, 64)[results - 1 :])
-        yield _narrowed((128, 128), cluster_shape=(1, 1, 2), **fields)
+        yield from (_in_clusters(problem, (128, width), _ALONE, False) for width in (128, 64)[results - 1 :])
+        yield _in_clusters(problem, (128, 128), (1, 1, 2), False)

@@ -28,6 +28,7 @@ def test_shared_memory_is_the_ring_the_staging_area_and_the_barriers():
         ({"block_tile_shape": (128, 100, 64)}, "is 100.*nearest legal value is 104"),
         ({"block_tile_shape": (128, 128, 24)}, "is 24.*instruction's K"),
         ({"block_tile_shape": (256, 256, 16)}, "256 accumulator registers.*smaller tile"),
+        ({"block_tile_shape": (192, 208, 32), "num_consumer": 3}, "N is 208, but at most 200.*mma_shape"),
         ({"mma_shape": (64, 96, 16)}, "is 256.*multiple of 96"),
         ({"mma_shape": (64, 128, 8)}, "K of mma_shape is 8.*16"),
         ({"cluster_shape": (4, 4, 1)}, "is 16.*nearest legal value is 8"),
@@ -108,7 +109,9 @@ def test_the_explanation_names_the_limit():
 def test_a_server_whose_m_changes_needs_a_handful_of_kernels(weight):
     ranked = [MatmulConfig.rank(m, *weight) for m in range(1, 2048, 9)]
     assert len({each[0][1].kernel for each in ranked}) <= 13
-    assert all(each[0][0] <= 1.03 * min(time_us for time_us, _ in each) for each in ranked)
+    for each in ranked:
+        best_us = min(time_us for time_us, _ in each)
+        assert each[0][0] <= min(1.05 * best_us, max(1.015 * best_us, best_us + 1))
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f32", "e4m3", "s8"])
