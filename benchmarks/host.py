@@ -27,7 +27,7 @@ COMPILED = {  # M, N, K and whether B is stored (N, K). Each has a kernel of its
     "one width": (4096, 4096, 4096, False),
     "few rows": (16, 4096, 4096, True),
     "16 widths": (600, 4096, 4096, True),
-    "256 rows": (379, 14208, 960, False),
+    "256 rows": (440, 6528, 3392, True),
     "ping-pong": (8192, 8192, 1024, True),
     "K partitions, two kernels": (923, 320, 11584, True),
 }

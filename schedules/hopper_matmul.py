@@ -25,16 +25,21 @@ _ROW_BYTES = 128  # the widest swizzle
 _MAX_STAGES = 16
 _MAX_PACKED_STAGES = 32  # their barriers must fit
 _MAX_PREFETCH_KIB = 256  # all the blocks together then ask for most of L2
+_SHORT_K = 512  # up to here, writing is so much of the work that a tile should write whole lines
 _TILE_COST_COLUMNS = 32  # a tile costs as much again as this many of its columns
 
 
-def staging_bytes_per_warp(wave_shape: tuple[int, int]) -> int:
-    """Two slices, so that one is filled while TMA reads the other, or one if that is all the warp has.
+def staging_bytes_per_warp(wave_shape: tuple[int, int], slices: int = 2) -> int:
+    """With two slices, one is filled while TMA reads the other. A small tile has only one to write."""
+    return SLICE_BYTES * (1 if wave_shape[0] * wave_shape[1] <= 64 * 64 else slices)
 
-    A ping-pong consumer's tall tile gets one too: its store is hidden, and a quicker one would hold up the loads.
-    """
-    is_tall = wave_shape[0] >= 128 and wave_shape[1] > 64
-    return SLICE_BYTES * (1 if is_tall or wave_shape[0] * wave_shape[1] <= 64 * 64 else 2)
+
+def staging_slices(config: "MatmulConfig") -> int:
+    """One, if that makes room for a ping-pong ring. The store is hidden, and a slower one holds up the loads less."""
+    if not config.ping_pong:
+        return 2
+    stage_bytes, other_bytes = _memory(vars(config), config.operands, config.dtype.bits)
+    return 2 if config.num_pipeline_stages * stage_bytes + other_bytes <= config.chip.shared_bytes_per_block else 1
 
 
 def check(config: "MatmulConfig") -> None:
@@ -61,7 +66,8 @@ def check(config: "MatmulConfig") -> None:
             f"a {tile_m}x{tile_n} tile takes {registers} accumulator registers in each thread, but at most "
             f"{free} are free; use a smaller tile"
         )
-    if config.num_consumer == 3 and (width := (config.mma_shape or config.block_tile_shape)[1]) > _MAX_N_OF_THREE:
+    width = (config.mma_shape or config.block_tile_shape)[1]
+    if config.num_consumer == 3 and width > _MAX_N_OF_THREE and width % _instruction_step(config.dtype) == 0:
         raise ValueError(
             f"the instruction's N is {width}, but at most {_MAX_N_OF_THREE} with three consumers; use a narrower tile, "
             "or halve it with mma_shape"
@@ -159,16 +165,16 @@ def ring_stages(config: "MatmulConfig") -> int:
 
 
 def shared_bytes(config: "MatmulConfig") -> int:
-    stage_bytes, other_bytes = _memory(vars(config), config.operands, config.dtype.bits)
+    stage_bytes, other_bytes = _memory(vars(config), config.operands, config.dtype.bits, staging_slices(config))
     return packed_ring(config).get("size_bytes", config.num_pipeline_stages * stage_bytes) + other_bytes
 
 
-def _memory(fields: dict[str, Any], form: Form, bits: int) -> tuple[int, int]:
+def _memory(fields: dict[str, Any], form: Form, bits: int, slices: int = 2) -> tuple[int, int]:
     """The bytes of one stage, and of everything but the stages."""
     (tile_m, tile_n, _), blocks = fields["block_tile_shape"], fields["cluster_shape"][2]
     teams = 2 if fields["ping_pong"] else 1
     warps = 4 * fields["num_consumer"] // teams
-    staging = warps * staging_bytes_per_warp((4 * tile_m // warps, tile_n)) * (not _packs(fields, form))
+    staging = warps * staging_bytes_per_warp((4 * tile_m // warps, tile_n), slices) * (not _packs(fields, form))
     inbox = math.ceil(warps / blocks) * (blocks - 1) * tile_m // warps * tile_n * 4 * form.results
     stage_bytes = form.stage_bytes(fields["block_tile_shape"], fields["swap_ab"], bits)
     stage_bytes -= len(hopper_split.in_registers(fields, form)) * tile_m * fields["block_tile_shape"][2] * bits // 8
@@ -176,12 +182,13 @@ def _memory(fields: dict[str, Any], form: Form, bits: int) -> tuple[int, int]:
 
 
 def candidate(problem: MatmulProblem, fields: dict[str, Any], half_sm: bool = False) -> dict[str, Any]:
-    """`fields`, with as many stages as fit, up to their "most_stages"."""
+    """`fields`, with as many stages as fit, up to their "most_stages". "hides_store" allows one staging slice."""
     consumers = 2 if fields.get("ping_pong") or fields["block_tile_shape"][0] % 128 == 0 else 1
     fields = {"cluster_shape": (1, 1, 1), "swap_ab": False, "ping_pong": False, "k_group_size": 1, **fields}
     fields.setdefault("num_consumer", consumers)
     form, group = FORMS[problem.form], fields["k_group_size"]
-    stage_bytes, other_bytes = _memory(fields, form, problem.dtype.bits)
+    slices = 1 if fields.pop("hides_store", False) and fields["ping_pong"] else 2
+    stage_bytes, other_bytes = _memory(fields, form, problem.dtype.bits, slices)
     if _packs(fields, form) and not half_sm:
         tile_m, tile_n, tile_k = fields["block_tile_shape"]
         stage_bytes = form.stage_bytes((tile_m, tile_n // 2 + 8, tile_k), fields["swap_ab"], problem.dtype.bits)
@@ -228,6 +235,8 @@ def _fitting_widths(problem: MatmulProblem, fields: dict[str, Any]) -> list[int]
     rows_of_tiles = problem.batch * fields.get("num_k_partitions", 1) * -(-rows // (tile_m * cluster[0]))
     resident = problem.chip.resident_clusters(math.prod(cluster))
     widths = tile_widths(tile_n, problem.dtype, cluster, fields.get("partitioned_multicast", True))
+    if fields["ping_pong"] and not fields["swap_ab"] and problem.k <= _SHORT_K:
+        widths = range(tile_n, tile_n // 2, -64)[::-1]
     narrowest = {-(rows_of_tiles * (-columns // (width * cluster[1])) // resident): width for width in reversed(widths)}
     by_work = sorted(narrowest, key=lambda rounds: rounds * (narrowest[rounds] + _TILE_COST_COLUMNS))
     return [narrowest[rounds] for rounds in by_work[:2]]

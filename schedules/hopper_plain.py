@@ -9,6 +9,7 @@ from tl_mma.schedules.hopper_quantised import Shape
 from tl_mma.schedules.matmul_problem import FEW_ROWS, FORMS, MatmulProblem
 
 _SOME_ROWS = 2048
+_SMALL_OUTPUT = 8e6  # elements: a third of L2
 _LONG_EPILOGUE, _MATRIX_INPUT = 10, 6  # in the units of epilogue_cost
 _SMALL_WEIGHT = 8e6  # elements: up to here, starting and ending take about as long as reading it
 # Beyond both of these, blocks drift too far apart for L2 to share their tiles, unless they ask it for little.
@@ -58,6 +59,11 @@ def _narrowed(tile: tuple[int, int], **fields: Any) -> Shape:
 
 
 def shapes(problem: MatmulProblem) -> Iterator[Shape]:
+    """The tallest tile has no registers to spare for an epilogue's matrix, and no partner to hide its spills."""
+    return (each for each in _shapes(problem) if each[0][0] < 256 or problem.epilogue_cost < _MATRIX_INPUT)
+
+
+def _shapes(problem: MatmulProblem) -> Iterator[Shape]:
     if problem.m <= FEW_ROWS:
         yield from _few_rows(problem)
     elif problem.m <= _SOME_ROWS:
@@ -126,9 +132,15 @@ def _in_clusters(
         # L2 merges the requests of neighbours: for the operand that a cluster does not share, or else for the weights.
         is_lopsided = cluster[0] != cluster[1] and _at_once(problem, tile, cluster, swap)
         fields["band_rows"] = cluster[0] if (cluster[0] > cluster[1] if is_lopsided else swap) else 64
-    fields |= {"partitioned_multicast": cluster[0] == 1, "stream_b": problem.m <= _SOME_ROWS}
+    fields |= {"partitioned_multicast": cluster[0] == 1, "stream_b": _streams_b(problem)}
     fields |= {"num_consumer": 3} if tile[0] == 192 else {}
     return _narrowed(tile, cluster_shape=cluster, swap_ab=swap, **fields | _prefetch(problem))
+
+
+def _streams_b(problem: MatmulProblem) -> bool:
+    """A large output would push a streamed B out of L2 before all the tiles that need it had read it."""
+    is_small = problem.batch == 1 and problem.m * problem.n <= _SMALL_OUTPUT
+    return problem.m <= _SOME_ROWS and (is_small or 2 * problem.m <= problem.k)
 
 
 def _at_once(problem: MatmulProblem, tile: tuple[int, int], cluster: tuple[int, int, int], swap: bool) -> int:
@@ -157,7 +169,7 @@ def _many_tiles(problem: MatmulProblem) -> Iterator[Shape]:
     for width, cluster, swap in product(widths, (_PAIR, _ALONE), swaps):
         drifts = cluster == _ALONE and (is_long or (swap and not is_mid and problem.k > _LONG_K / 2))
         if not drifts and not _at_once(problem, (128, width), _ALONE, swap):  # a lone tile leaves a consumer idle
-            yield _in_clusters(problem, (128, width), cluster, swap, ping_pong=True)
+            yield _in_clusters(problem, (128, width), cluster, swap, ping_pong=True, hides_store=problem.k > 256)
     if not is_mid:  # for a narrow N, or a form whose stages are large
         yield from (_in_clusters(problem, (128, width), _ALONE, False) for width in (128, 64)[results - 1 :])
         yield _in_clusters(problem, (128, 128), (1, 1, 2), False)

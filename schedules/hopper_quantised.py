@@ -51,7 +51,8 @@ def _grouped(problem: MatmulProblem) -> Iterator[Shape]:
         return
     streams = problem.m <= 96 * problem.groups and problem.groups * problem.n * problem.k <= _STREAMED_WEIGHTS
     yield (128, 128), {"swap_ab": True, "stream_b": streams, "ping_pong": True}, False
-    yield (128, 192), {"swap_ab": True, "stream_b": False, "ping_pong": True}, False
+    is_deep = 256 < problem.k <= 4096  # with a longer K, blocks would drift further apart in a deeper ring
+    yield (128, 192), {"swap_ab": True, "stream_b": False, "ping_pong": True, "hides_store": is_deep}, False
     yield (128, 256), {"swap_ab": True, "stream_b": False}, False
 
 

@@ -11,7 +11,7 @@ from tests.quantised.operands import (
     powers_of_two,
     scales_for,
 )
-from tests.support import Machine, assert_assembles, assert_exact, torch_dtype
+from tests.support import Machine, assert_assembles, assert_exact, product, torch_dtype
 from tl_mma.runtime.ahead import Collector
 from tl_mma.runtime.devices import intercepted_by
 from tl_mma.schedules import MatmulConfig, as_chip
@@ -142,3 +142,14 @@ def test_bad_scales_and_sizes_are_refused(dtype, k, scale_shapes, message):
     a, b = (Machine("sm_80").integers(*shape, dtype=dtype).cpu() for shape in ((4, k), (k, 8)))
     with pytest.raises(ValueError, match=message):
         tl_mma.scaled_matmul(a, b, *map(torch.ones, scale_shapes), target="sm_90a")
+
+
+@pytest.mark.parametrize("stages", [5, 6])
+def test_a_ping_pong_tile_of_two_passes_fits_beside_its_staging(machine, stages):
+    """Six stages leave each warp one slice. The launch refuses a kernel that takes more than the config allowed for."""
+    a, b = machine.integers(256, 256, dtype="e4m3"), machine.integers(256, 256, dtype="e4m3", column_major=True)
+    config = MatmulConfig(
+        (128, 128, 128), num_pipeline_stages=stages, ping_pong=True, dtype="e4m3", form="block_scaled"
+    )
+    ones = [torch.ones(rows, 2, device=machine.device) for rows in (256, 2)]
+    assert_exact(tl_mma.scaled_matmul(a, b, *ones, config=config, target=machine.target), product(a, b))

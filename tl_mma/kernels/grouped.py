@@ -55,7 +55,7 @@ class Grouped(Matmul):
     def write(self, tile: Place, fragment: Any) -> None:
         _clear_if(tile["is_padding"], fragment)
         limit = {"columns": tile["end"] - tile["m"]} if self.config.swap_ab else {"end_row": tile["end"]}
-        tl_mma.store(fragment, self.out.at(tile), aligned=self.spec.out_is_aligned, **limit)
+        self.store(tile, fragment, **limit)
 
 
 @T.macro

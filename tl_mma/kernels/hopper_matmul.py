@@ -74,8 +74,8 @@ def hopper_matmul(spec: MatmulSpec) -> Any:
                             T.pdl_trigger()
                         problem.start(tile)
                         with ring.turn(team):
-                            for _ in sums.copies():
-                                for first, end in head_start.runs(problem.steps(tile)):
+                            for first, end in head_start.runs(problem.steps(tile)):
+                                for _ in sums.copies():
                                     for step in sums.loop(first, end):
                                         with ring.consume() as stage:
                                             sums.add(stage, step == 0, problem.step_start(tile, step))

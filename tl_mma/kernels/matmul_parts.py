@@ -13,6 +13,7 @@ from tl_mma.kernels.signature import Place, TensorType, declare
 from tl_mma.kernels.sums import Sums
 from tl_mma.layouts import as_dtype, find_atoms
 from tl_mma.schedules import MatmulConfig
+from tl_mma.schedules.hopper_matmul import staging_slices
 
 
 @dataclass(frozen=True)
@@ -205,7 +206,11 @@ class Matmul:
         self.write(tile, sums[0])
 
     def write(self, tile: Place, fragment: Any) -> None:
-        tl_mma.store(fragment, self.out.at(tile), aligned=self.spec.out_is_aligned, columns=self.columns)
+        self.store(tile, fragment, columns=self.columns)
+
+    def store(self, tile: Place, fragment: Any, **limits: Any) -> None:
+        slices = staging_slices(self.config)
+        tl_mma.store(fragment, self.out.at(tile), aligned=self.spec.out_is_aligned, slices=slices, **limits)
 
 
 @T.macro

@@ -30,6 +30,7 @@ from tl_mma.language.trace import (
     when_unproved,
 )
 from tl_mma.layouts import SmemTile
+from tl_mma.layouts.checks import require_one_of
 from tl_mma.lowering import ptx
 from tl_mma.lowering.buffers import pointer, shared_address
 from tl_mma.lowering.emitter import Expr, bind, unsigned, when
@@ -48,6 +49,7 @@ def store(
     evict: str = "normal",
     end_row: Expr | None = None,
     columns: Expr | None = None,
+    slices: int = 2,
 ) -> None:
     """Cast a fragment, and write it at the place in a global tensor where `destination` starts, clipped to the tensor.
 
@@ -55,13 +57,18 @@ def store(
     multiplies. That needs the tensor's base and run-time strides to be multiples of 16 bytes, which the launch checks;
     pass `aligned=False` if they may not be. `aligned=True` promises that rows end on such a multiple too, which saves
     the code for those that do not. Rows from `end_row` on, which may not be past the tensor's, are left as they are.
-    So are all but the fragment's first `columns` columns.
+    So are all but the fragment's first `columns` columns. A warp stages up to `slices` of 2 KiB at a time.
     """
     trace = current_trace("store")
+    require_one_of(slices, (1, 2), "slices of a store")
     if isinstance(fragment, Accumulator):
         corner = Corner.of(destination, fragment.shape, "the destination of a store")
         for column, part in fragment.slices():
-            limits = {"end_row": end_row, "columns": None if columns is None else columns - column}
+            limits: Any = {
+                "slices": slices,
+                "end_row": end_row,
+                "columns": None if columns is None else columns - column,
+            }
             store(part, corner.tensor[corner.moved(0, column).indices], aligned=aligned, evict=evict, **limits)
         return
     region, threads = as_region(fragment, "what is stored"), working_threads(trace, "the store")
@@ -99,7 +106,7 @@ def store(
     elif by_tma:
         write = partial(_write_by_tma, policy=tma.l2_policy(evict), rows_are_whole=bool(aligned))
     with when(is_wanted):
-        _store_through_shared(trace, region.buffer, tiling, corner, write)
+        _store_through_shared(trace, region.buffer, tiling, corner, write, int(slices))
 
 
 def _suits_stmatrix(tiling: MmaTiling) -> bool:
@@ -140,14 +147,16 @@ def _pieces(tiling: MmaTiling, widest: int) -> list[tuple[int, int, int]]:
     return pieces
 
 
-def _store_through_shared(trace: Trace, fragment: Any, tiling: MmaTiling, corner: Corner, write: _Writer) -> None:
-    threads, warp_bytes = active_threads(trace), staging_bytes_per_warp(tiling.wave_shape)
+def _store_through_shared(
+    trace: Trace, fragment: Any, tiling: MmaTiling, corner: Corner, write: _Writer, slices: int
+) -> None:
+    threads, warp_bytes = active_threads(trace), staging_bytes_per_warp(tiling.wave_shape, slices)
     columns_are_short = is_column_major(corner.tensor) and corner.dtype.bits == 16
     has_squares = tiling.atom.threads == 128 and tiling.wave_shape[1] % 64 == 0
     together = columns_are_short and has_squares and not trace.warps_apart and can_sync_warpgroups()
     if trace.lent:
         first_byte = trace.lent.address
-        warp_bytes = min(2, trace.lent.size_bytes // (len(threads) // 32 * SLICE_BYTES)) * SLICE_BYTES
+        warp_bytes = min(warp_bytes, trace.lent.size_bytes // (len(threads) // 32 * SLICE_BYTES) * SLICE_BYTES)
         trace.lent.share_out(warp_bytes, together)
     else:
         together = together and (threads, warp_bytes, False) not in trace.staging

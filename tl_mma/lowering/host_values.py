@@ -10,13 +10,22 @@ from tl_mma.lowering.emitter import Expr, Instruction
 tirx = tvm.tirx
 
 _MARKS = {dtype: Instruction("on_host", "", "r", dtype) for dtype in ("int32", "uint32")}
+_DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
 _ARITHMETIC = ("tirx.shift_", "tirx.bitwise_", "tirx.if_then_else")
 
 
 def on_host(value: Expr) -> Expr:
-    """A 32-bit `value`, which the host works out if the kernel's arguments settle it, even where no thread needs it."""
+    """A 32-bit `value`, which the host works out if the kernel's arguments settle it."""
     is_marked = isinstance(value, tirx.PrimExpr) and str(value.dtype) in _MARKS and not isinstance(value, tirx.IntImm)
     return _MARKS[str(value.dtype)](value) if is_marked else value
+
+
+def _guarded(division: Any) -> Any:
+    """The host divides even where a branch would have kept every thread from it, and a divisor of 0 would kill it."""
+    if isinstance(divisor := division.b, tirx.IntImm):
+        return None
+    zero, one = (tirx.const(each, divisor.dtype) for each in (0, 1))
+    return type(division)(division.a, tirx.Select(tirx.EQ(divisor, zero), one, divisor))
 
 
 def move_to_host(function: Any) -> Any:
@@ -38,9 +47,13 @@ def move_to_host(function: Any) -> Any:
         post_order_visit(value, nodes.append)
         if isinstance(value, tirx.IntImm) or not all(map(is_on_host, nodes)):
             return value
+        value = ir_transform(
+            tirx.Evaluate(value), None, _guarded, [f"tirx.{each.__name__}" for each in _DIVISIONS]
+        ).value
         known = next((each for each in bindings if tvm.ir.structural_equal(each.value, value)), None)
         if known is None:
             bindings.append(known := tirx.Bind(tirx.Var(f"from_host_{len(bindings)}", value.dtype), value))
+            arguments.add(known.var)
         return known.var
 
     body = ir_transform(function.body, None, rewrite, ["tirx.Call"])
