@@ -14,7 +14,7 @@ _MOST_KERNELS = 6  # for more than a few rows; up to 16 rows and up to 64 get on
 # An M gets a further kernel if it would lose the larger of these shares, or the smaller and this long as well.
 _LOSSES, _LOSS_US = (0.015, 0.05), 1.0
 _WORTH_A_KERNEL = 0.002  # of the mean time
-_SAMPLE_ROWS = (88, 136, 200, 280, 400, 536, 720, 920, 1700, 3100, 9000)
+_SAMPLE_ROWS = (104, 184, 304, 472, 680, 920, 1700, 6000)
 _UNSUITED_US = 1e30  # where a kernel is no candidate
 
 
@@ -22,10 +22,11 @@ def default_index(problem: MatmulProblem, ranked: Sequence[tuple[float, Hashable
     """Which (time, kernel), fastest first, to use. It does not depend on what the process has compiled before."""
     few = (16 if problem.m <= 16 else FEW_ROWS,), 1
     rows, most = (_SAMPLE_ROWS, _MOST_KERNELS) if problem.m > FEW_ROWS else few
-    shared = _cover(replace(problem, m=1), rows, most, predict)
     best_us = ranked[0][0]
     limit_us = best_us + median((_LOSS_US, *(share * best_us for share in _LOSSES)))
-    return next((index for index, (us, kernel) in enumerate(ranked) if kernel in shared and us <= limit_us), 0)
+    close = [kernel for us, kernel in ranked if us <= limit_us]
+    shared = _cover(replace(problem, m=1), rows, most, predict) if len(set(close)) > 1 else ()
+    return next((index for index, kernel in enumerate(close) if kernel in shared), 0)
 
 
 @lru_cache(maxsize=1024)

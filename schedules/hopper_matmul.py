@@ -228,6 +228,11 @@ def tile_widths(columns: int, dtype: DType, cluster_shape: tuple[int, ...], part
     return range(columns // 2 // step * step + step, columns + 1, step)
 
 
+def instruction_widths(widths: range, ping_pong: bool) -> range:
+    """Ping-pong's narrowest tiles seldom win and would be a fifth of ptxas's work, so they take a wider instruction."""
+    return widths[len(widths) // 4 :] if ping_pong else widths
+
+
 def _fitting_widths(problem: MatmulProblem, fields: dict[str, Any]) -> list[int]:
     """The narrowest width for each number of rounds of tiles: the two of those that leave a block the least to do."""
     (tile_m, tile_n, _), cluster = fields["block_tile_shape"], fields["cluster_shape"]
@@ -235,6 +240,7 @@ def _fitting_widths(problem: MatmulProblem, fields: dict[str, Any]) -> list[int]
     rows_of_tiles = problem.batch * fields.get("num_k_partitions", 1) * -(-rows // (tile_m * cluster[0]))
     resident = problem.chip.resident_clusters(math.prod(cluster))
     widths = tile_widths(tile_n, problem.dtype, cluster, fields.get("partitioned_multicast", True))
+    widths = instruction_widths(widths, fields["ping_pong"])
     if fields["ping_pong"] and not fields["swap_ab"] and problem.k <= _SHORT_K:
         widths = range(tile_n, tile_n // 2, -64)[::-1]
     narrowest = {-(rows_of_tiles * (-columns // (width * cluster[1])) // resident): width for width in reversed(widths)}

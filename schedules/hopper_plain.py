@@ -10,7 +10,7 @@ from tl_mma.schedules.matmul_problem import FEW_ROWS, FORMS, MatmulProblem
 
 _SOME_ROWS = 2048
 _SMALL_OUTPUT = 8e6  # elements: a third of L2
-_LONG_EPILOGUE, _MATRIX_INPUT = 10, 6  # in the units of epilogue_cost
+_LONG_EPILOGUE = 10  # in the units of epilogue_cost
 _SMALL_WEIGHT = 8e6  # elements: up to here, starting and ending take about as long as reading it
 # Beyond both of these, blocks drift too far apart for L2 to share their tiles, unless they ask it for little.
 _LONG_K, _MANY_SUMS_PER_SM = 4096, 12 * 128 * 256
@@ -59,8 +59,8 @@ def _narrowed(tile: tuple[int, int], **fields: Any) -> Shape:
 
 
 def shapes(problem: MatmulProblem) -> Iterator[Shape]:
-    """The tallest tile has no registers to spare for an epilogue's matrix, and no partner to hide its spills."""
-    return (each for each in _shapes(problem) if each[0][0] < 256 or problem.epilogue_cost < _MATRIX_INPUT)
+    """The tallest tile has no registers to spare for an epilogue's matrix."""
+    return (each for each in _shapes(problem) if each[0][0] < 256 or not problem.reads_matrix)
 
 
 def _shapes(problem: MatmulProblem) -> Iterator[Shape]:
@@ -162,10 +162,10 @@ def _many_tiles(problem: MatmulProblem) -> Iterator[Shape]:
         yield _in_clusters(problem, widest, _ALONE, swaps[-1])
     # A narrow tile draws more power, and pays only where the epilogue is much of the work.
     widths: tuple[int, ...] = (192 // results,)
-    if results == 1 and problem.epilogue_cost >= _LONG_EPILOGUE and problem.k <= 1024:
+    if problem.reads_matrix:  # beside a wider tile's sums it would spill, and take up to twice as long
+        widths, swaps = (128 // results,) * (problem.k <= 1024), (False,)
+    elif results == 1 and problem.epilogue_cost >= _LONG_EPILOGUE and problem.k <= 1024:
         widths = (128,)  # a wider tile leaves it so few registers that a short K cannot hide it
-    elif results == 1 and problem.epilogue_cost >= _LONG_EPILOGUE + _MATRIX_INPUT:
-        widths = (128,) * (problem.k <= 2048)
     for width, cluster, swap in product(widths, (_PAIR, _ALONE), swaps):
         drifts = cluster == _ALONE and (is_long or (swap and not is_mid and problem.k > _LONG_K / 2))
         if not drifts and not _at_once(problem, (128, width), _ALONE, swap):  # a lone tile leaves a consumer idle

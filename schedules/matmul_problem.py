@@ -128,6 +128,7 @@ class MatmulProblem:
     epilogue_cost: int = 0  # roughly, instructions for each element of the output
     batch_invariant: bool = False  # a row's result may not depend on M
     groups: int = 0  # M is cut into this many runs of unknown lengths, each with its own B
+    reads_matrix: bool = False  # the epilogue does, such as a residual
 
     def __post_init__(self) -> None:
         given = vars(self)

@@ -1,5 +1,6 @@
 """Every field of `MatmulConfig` changes the kernel, and none changes the result."""
 
+import re
 from dataclasses import fields, replace
 
 import pytest
@@ -127,6 +128,15 @@ def test_the_widest_tile_has_registers_for_a_bias(activation):
     with intercepted_by(collector := Collector(as_chip("sm_90a"))):
         tl_mma.matmul(a, a.T, bias=bias, activation=activation, config=config)
     assert_assembles(collector.kernels[0], "HGMMA")
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096, 4096), (8192, 4096, 1024), (440, 6528, 3392)], ids=str)
+def test_a_default_leaves_registers_for_a_residual(shape):
+    m, n, k = shape
+    a, b, residual = (torch.empty(each, dtype=torch.bfloat16, device="meta") for each in ((m, k), (n, k), (m, n)))
+    with intercepted_by(collector := Collector(as_chip("sm_90a"))):
+        tl_mma.matmul(a, b.T, epilogue=lambda total, each: total + each, epilogue_inputs=[residual])
+    assert int(re.search(r"STACK:(\d+)", collector.kernels[0].disassembly)[1]) <= 32
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import tilelang.language as T
 
 from tl_mma import language as tl_mma
 from tl_mma.kernels.signature import Place
-from tl_mma.schedules.hopper_matmul import loops_for_each_width
+from tl_mma.schedules.hopper_matmul import instruction_widths, loops_for_each_width
 
 if TYPE_CHECKING:
     from tl_mma.kernels.matmul_parts import Matmul
@@ -23,7 +23,8 @@ class Sums:
     def __init__(
         self, matmul: "Matmul", tiled: tl_mma.TiledMma | None = None, passes: int = 1, widths: Sequence[int] = ()
     ) -> None:
-        self._widths = widths or matmul.config.tile_widths  # of the instructions that `matmul.columns` chooses among
+        # Those of the instructions that `matmul.columns` chooses among.
+        self._widths = widths or instruction_widths(matmul.config.tile_widths, matmul.config.ping_pong)
         self._has_loop_for_each_width, self._width = loops_for_each_width(matmul.config), 0
         self._matmul, self._tiling, form = matmul, tiled.tiling if tiled else None, matmul.config.operands
         self._shape = shape = matmul.tile_shape[0], matmul.tile_shape[1] // passes

@@ -93,6 +93,7 @@ def launch_matrices(
         batch=math.prod(out.tensor.shape[:-2]),
         k_major=(operands[0].stride("k") == 1, operands[1].stride("k") == 1),
         epilogue_cost=_epilogue_cost(options.epilogue, inputs, aligned_out is not None),
+        reads_matrix=any({"m", "n"} <= set(each.axes) for each in inputs),
         batch_invariant=options.batch_invariant,
         groups=extras["ends"].size("group") if is_grouped else 0,
     )

@@ -110,4 +110,5 @@ def _plain(record: MatmulProblem | MatmulConfig) -> dict[str, Any]:
             return {"name": value.target, "num_sms": value.num_sms}
         return value.name if isinstance(value, DType | PdlLevel) else value
 
-    return {name: plain(value) for name, value in vars(record).items()}
+    # A stored problem tells an epilogue's matrix only by its cost.
+    return {name: plain(value) for name, value in vars(record).items() if name != "reads_matrix"}
