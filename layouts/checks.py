@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from tilelang import tvm
 
+_INTEGERS = int, np.integer, tvm.tirx.IntImm
+
 
 def as_int(value: Any, what: str, minimum: int = 1) -> int:
     """`value` as a plain int of at least `minimum`. NumPy integers and TIR constants count as integers."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer | tvm.tirx.IntImm):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise ValueError(f"{what} must be a compile-time integer, not {value!r}")
     number = int(value)
     if number < minimum:

@@ -86,7 +86,8 @@ class _Work:
         lefts, rights = (len(form.left), len(form.right))[:: self.order]
         lefts -= len(in_registers(vars(config), form))
         left_row, right_row = form.row_bytes(config.k_step, config.dtype.bits)[:: self.order]
-        straddling = [rates.shifted_row_bytes * problem.misalignment * is_k_major for is_k_major in problem.k_major]
+        extra_bytes = rates.shifted_row_bytes * problem.misalignment
+        straddling = [extra_bytes * is_k_major for is_k_major in problem.k_major]
         left_extra, right_extra = (rates.shifted_row_bytes, 0) if form.shifted else straddling[:: self.order]
         # What a block receives in a step, and what all the blocks ask L2 for.
         self.left_bytes = lefts * min(self.tile_m, self.rows) * (left_row + left_extra)

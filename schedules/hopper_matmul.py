@@ -135,6 +135,7 @@ def _packs(fields: dict[str, Any], form: Form) -> bool:
     return bool(fields.get("tile_width")) and not (fields["ping_pong"] or form.block_scaled or form.int4_groups)
 
 
+@lru_cache(maxsize=4096)
 def packed_ring(config: "MatmulConfig") -> dict[str, int]:
     """The `Pipeline`'s arguments that pack it, if it is packed."""
     if not _packs(vars(config), config.operands):
@@ -164,6 +165,7 @@ def ring_stages(config: "MatmulConfig") -> int:
     return min(stages, packing["size_bytes"] // max(packing["lends_bytes"], _stage_bytes(config, config.tile_width)))
 
 
+@lru_cache(maxsize=4096)
 def shared_bytes(config: "MatmulConfig") -> int:
     stage_bytes, other_bytes = _memory(vars(config), config.operands, config.dtype.bits, staging_slices(config))
     return packed_ring(config).get("size_bytes", config.num_pipeline_stages * stage_bytes) + other_bytes
@@ -222,6 +224,7 @@ def candidates(problem: MatmulProblem, fixed: dict[str, Any]) -> Iterator[dict[s
             yield fields if _packs(fields, FORMS[problem.form]) else fields | {"tile_width": 0}
 
 
+@lru_cache(maxsize=256)
 def tile_widths(columns: int, dtype: DType, cluster_shape: tuple[int, ...], partitioned_multicast: bool) -> range:
     """More than half of a tile's columns. Each block's part of a shared tile is whole groups of 8 stored rows."""
     step = math.lcm(_instruction_step(dtype), 8 * cluster_shape[0] if partitioned_multicast else 8)

@@ -12,9 +12,11 @@ _MOST_COLUMNS = 128  # of all results, beside which a thread has room for both p
 
 def in_registers(fields: dict[str, Any], form: Form) -> tuple[str, ...]:
     """The low parts that a wgmma config does not load. They are its A, and threads cannot read a packed ring."""
+    if fields.get("tile_width") or fields["ping_pong"]:
+        return ()
     rows, columns, k = fields["block_tile_shape"]
     is_small = columns * form.results <= _MOST_COLUMNS and k * fields["k_group_size"] <= 32
-    if fields.get("tile_width") or fields["ping_pong"] or (rows, fields["num_consumer"]) != (128, 2) or not is_small:
+    if (rows, fields["num_consumer"]) != (128, 2) or not is_small:
         return ()
     return tuple(name for name in (form.right if fields["swap_ab"] else form.left) if name.endswith("_low"))
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tl_mma.layouts import as_dtype, shifted
@@ -31,15 +32,15 @@ class Form:
     int4_groups: Int4Groups | None = None  # B is packed 4-bit weights
     shifted: str | None = None  # this operand is read in place, although its rows do not start on 16 bytes
 
-    @property
+    @cached_property
     def left(self) -> tuple[str, ...]:
         return tuple(sorted({term[0] for term in self.terms}))
 
-    @property
+    @cached_property
     def right(self) -> tuple[str, ...]:
         return tuple(sorted({term[1] for term in self.terms}))
 
-    @property
+    @cached_property
     def results(self) -> int:
         return len({term[2] for term in self.terms})
 
